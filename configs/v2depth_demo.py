@@ -1,0 +1,25 @@
+"""What `depthjax demo` trains: a narrow V2Depth from scratch, on generated streets."""
+
+from ml_collections import ConfigDict
+
+from depthjax.config import derive
+
+
+def get_config() -> ConfigDict:
+    """Needs no download."""
+    return derive(
+        "v2depth_tiny",
+        {
+            "num_steps": 1000,
+            "backbone_weights": "",
+            "data.sources": ("synthetic:size=64x192",),
+            "model.encoder_width": 16,
+            "model.encoder_blocks": (1, 1, 1, 1),
+            "model.iterations": 1,
+            "augment.max_zoom": 1.0,
+            "optimizer.learning_rate": 2e-3,
+            "pipeline": "memory",
+            "checkpoint_every": 500,
+            "validation.every": 500,
+        },
+    )

@@ -1,0 +1,7 @@
+"""`python -m depthjax` is the `depthjax` command."""
+
+import sys
+
+from depthjax.cli import main
+
+sys.exit(main())

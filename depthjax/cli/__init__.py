@@ -1,0 +1,32 @@
+"""The `depthjax` command."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from depthjax.cli.arguments import parse
+from depthjax.errors import InputError
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 for success, and 2 after one message for a user's mistake."""
+    args = parse(argv)
+    log = logging.getLogger("depthjax")
+    log.handlers, log.propagate = [_AboveProgressBars()], False
+    log.setLevel(logging.INFO)
+    try:
+        from depthjax.cli import commands  # Only now, so that --help does not wait for JAX.
+
+        return getattr(commands, f"run_{args.command}")(args) or 0
+    except (InputError, OSError) as error:
+        print(f"depthjax: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

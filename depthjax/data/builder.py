@@ -1,0 +1,183 @@
+"""The one TFDS builder, which turns any reader's frames into shards. `prepared` describes the format."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+from etils import epath
+from tqdm import tqdm
+
+from depthjax import files, images
+from depthjax.data import prepared
+from depthjax.data.examples import load_truth, load_view_image
+from depthjax.data.frames import Asset, Dataset, Frame, Split
+from depthjax.errors import InputError
+from depthjax.lazy_tensorflow import tensorflow
+from depthjax.threads import ordered_map
+
+_FRAMES_PER_SHARD = 1024
+
+
+def _image_bytes(asset: Asset, pixels: np.ndarray) -> bytes:
+    return Path(asset.origin).read_bytes() if asset.is_image_file else images.encode(pixels)
+
+
+def _record(frame: Frame) -> dict[str, Any]:
+    """Decodes everything once, so that a bad file stops `prepare` and not a training run."""
+    image = frame.image.load()
+    assets = {"image": _image_bytes(frame.image, image)}
+    for kind, truth in frame.truths.items():
+        assets[f"truth/{kind}"] = prepared.encode_depth(load_truth(frame, truth, image))
+    for kind, view in frame.views.items():
+        assets[f"view/{kind}"] = _image_bytes(view.image, load_view_image(frame, view.image, image))
+    return {"name": frame.name, "assets": {"key": list(assets), "content": list(assets.values())}}
+
+
+class _RecordWriter(tfds.core.writer.ExampleWriter):
+    """TFDS's writer groups and compresses records for sequential reads; these are compressed, and read at random."""
+
+    def write(self, path: epath.PathLike, examples: Iterator[tuple[Any, bytes]]) -> None:
+        from array_record.python.array_record_module import ArrayRecordWriter
+
+        with contextlib.closing(ArrayRecordWriter(str(path), "group_size:1,uncompressed,max_parallelism:1")) as writer:
+            for _, record in examples:
+                writer.write(record)
+
+
+class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):
+    """Writes frames in order, shard by shard."""
+
+    VERSION = tfds.core.Version(prepared.TFDS_VERSION)
+
+    def __init__(self, name: str, splits: Mapping[str, Sequence[Frame]], progress: tqdm, data_dir: epath.Path) -> None:
+        self.name, self._splits, self._progress = name, splits, progress
+        super().__init__(data_dir=data_dir, file_format="array_record")
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        assets = tfds.features.Sequence({"key": tfds.features.Text(), "content": np.str_})
+        return tfds.core.DatasetInfo(
+            builder=self,
+            description=f"{self.name}, prepared by depthjax. Cameras and poses are in {prepared.INDEX}.",
+            features=tfds.features.FeaturesDict({"name": tfds.features.Text(), "assets": assets}),
+            disable_shuffling=True,
+        )
+
+    def _example_writer(self) -> _RecordWriter:
+        return _RecordWriter(self.info.file_format)
+
+    def _shard(self, frames: Sequence[Frame]) -> Iterator[tuple[int, dict[str, Any]]]:
+        for key, record in enumerate(ordered_map(_record, frames)):
+            yield key, record
+            # TFDS holds on to every example of a shard in order to count them.
+            record.clear()
+            self._progress.update()
+
+    def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Any]]:
+        return {
+            name: [
+                functools.partial(self._shard, frames[start : start + _FRAMES_PER_SHARD])
+                for start in range(0, len(frames), _FRAMES_PER_SHARD)
+            ]
+            for name, frames in self._splits.items()
+        }
+
+
+def _with_views(split: Split, views: Collection[str]) -> Split:
+    frames = [dataclasses.replace(f, views={k: v for k, v in f.views.items() if k in views}) for f in split.frames]
+    return dataclasses.replace(split, frames=frames)
+
+
+def _fingerprint(dataset: Dataset, splits: Mapping[str, Split]) -> str:
+    """Changes whenever a file that was read, or the way it is read, changes."""
+    frames = [frame for split in splits.values() for frame in split.frames]
+    origins = [*dataset.settings, *(asset.origin for frame in frames for asset in frame.assets())]
+    stamps = [(str(o), (s := o.stat()).st_size, s.st_mtime_ns) if isinstance(o, Path) else o for o in origins]
+    counts = {name: (len(split.frames), split.expected) for name, split in splits.items()}
+    return hashlib.sha256(json.dumps([counts, stamps, [prepared.describe(f) for f in frames]]).encode()).hexdigest()
+
+
+def _write(dataset: Dataset, splits: Mapping[str, Split], fingerprint: str, target: epath.Path) -> None:
+    """Builds in a hidden directory and renames it last, so nothing half written can be taken for whole."""
+    tensorflow()
+    staging = target.parent / f".incomplete-{uuid.uuid4().hex}"
+    # TFDS allows few characters in a split's name, and a user's folder may have any.
+    keys = {name: name if name.isascii() and name.isalpha() else f"split{i}" for i, name in enumerate(splits)}
+    present = {keys[name]: split.frames for name, split in splits.items() if split.frames}
+    try:
+        with tqdm(desc="preparing", total=sum(map(len, present.values())), unit="frame", disable=None) as progress:
+            builder = DepthBuilder(dataset.name, present, progress, staging)
+            with contextlib.redirect_stdout(None):  # TFDS announces the staging directory.
+                builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        stored = {
+            name: {
+                "expected": split.expected,
+                "advice": split.advice,
+                "shards": builder.info.splits[keys[name]].filenames if split.frames else [],
+                "frames": [prepared.describe(frame) for frame in split.frames],
+            }
+            for name, split in splits.items()
+        }
+        index = {"format_version": prepared.FORMAT_VERSION, "dataset": dataset.name, "fingerprint": fingerprint}
+        files.write_json(
+            builder.data_path / prepared.INDEX, index | {"truth_types": dataset.truth_types, "splits": stored}
+        )
+        if not target.exists():  # Another process may have prepared the same files meanwhile.
+            builder.data_path.rename(target)
+    except (OSError, RuntimeError) as error:  # ArrayRecord reports a full disk as a RuntimeError.
+        raise InputError(f"{target}: cannot write the prepared dataset: {error}") from error
+    finally:
+        staging.rmtree(missing_ok=True)
+
+
+def prepare(
+    dataset: Dataset,
+    data_dir: files.PathLike | None = None,
+    *,
+    views: Collection[str] = ("right",),
+    only: Collection[str] | None = None,
+) -> Dataset:
+    """Writes `dataset` as TFDS shards, unless that is already done, and opens the result.
+
+    Args:
+      dataset: as a reader lists it.
+      data_dir: a TFDS data directory. By default one in the cache, named after the source's files.
+      views: the second views to store.
+      only: the splits to store; by default all.
+    """
+    if dataset.prepared:
+        raise InputError(f"{dataset.source}: is prepared already")
+    splits = {name: _with_views(split(), views) for name, split in dataset.splits.items() if not only or name in only}
+    if not any(split.frames for split in splits.values()):
+        dataset.split(next(iter(splits)))  # Raises, and says what is missing.
+    fingerprint = _fingerprint(dataset, splits)
+    root = files.location(data_dir or files.cache_directory() / "datasets" / fingerprint[:16])
+    target = root / dataset.name / prepared.TFDS_VERSION
+    if not target.exists():
+        _write(dataset, splits, fingerprint, target)
+    if files.read_json(target / prepared.INDEX).get("fingerprint") != fingerprint:
+        raise InputError(f"{target}: was prepared from other files; remove it, or choose another --data-dir")
+    return prepared.read(target, dataset.name)
+
+
+def download(url: str, sha256: str, size: int, directory: Path) -> Path:
+    """Fetches a file through the TFDS download manager, which checks the checksum and keeps the file."""
+    info = tfds.download.checksums.UrlInfo(
+        size=tfds.core.utils.Size(size), checksum=sha256, filename=url.split("/")[-1]
+    )
+    try:
+        manager = tfds.download.DownloadManager(
+            download_dir=directory, url_infos={url: info}, force_checksums_validation=True
+        )
+        return Path(manager.download(url))
+    except (OSError, tfds.download.DownloadError, tfds.download.download_manager.NonMatchingChecksumError) as error:
+        raise InputError(
+            f"cannot download {url} ({error}). Put it in a directory and give that as --split-dir."
+        ) from error

@@ -1,0 +1,1 @@
+"""One module per dataset: the only code that knows its layout and units."""

@@ -1,0 +1,23 @@
+"""From `DATASET:SOURCE` to a dataset."""
+
+import importlib
+
+from depthjax import files
+from depthjax.data import prepared
+from depthjax.data.frames import Dataset
+from depthjax.errors import InputError, require_choice
+
+# Each is a module of `depthjax.data.readers` with `read(source, split_dir) -> Dataset`.
+DATASETS = ("kitti", "folder", "synthetic")
+
+
+def open_dataset(spec: str, split_dir: files.PathLike | None = None) -> Dataset:
+    """Opens `DATASET:SOURCE`, where SOURCE is the download as it lies on disk, or a prepared directory."""
+    name, colon, source = spec.partition(":")
+    if not colon and name not in DATASETS:
+        raise InputError(f"the data source {spec!r} should be DATASET:SOURCE, with one of {', '.join(DATASETS)}")
+    require_choice("the dataset", name, DATASETS)
+    if source and (directory := prepared.find(files.location(source), name)):
+        return prepared.read(directory, name)
+    reader = importlib.import_module(f"depthjax.data.readers.{name}")
+    return reader.read(source, files.existing_directory(split_dir) if split_dir else None)

@@ -1,0 +1,56 @@
+"""Published split lists, which are not shipped: found on disk, or downloaded from a pinned commit."""
+
+import dataclasses
+from pathlib import Path
+
+from depthjax import files
+from depthjax.errors import InputError
+
+_BTS = "https://raw.githubusercontent.com/cleinc/bts/5e3406b35d1497b2e55d2dd600524d1f4efacaed"
+
+
+@dataclasses.dataclass(frozen=True)
+class PublishedList:
+    """A file whose content is fixed by its checksum."""
+
+    url: str
+    sha256: str
+    size: int
+
+    @classmethod
+    def of_bts(cls, path: str, sha256: str, size: int) -> "PublishedList":
+        """A file in the repository of BTS (Lee et al., 2019), whose lists most later papers use."""
+        return cls(f"{_BTS}/{path}", sha256, size)
+
+    @property
+    def name(self) -> str:
+        """The file's name."""
+        return self.url.rsplit("/", 1)[1]
+
+    def find(self, root: Path) -> Path | None:
+        """A file of this name in or near the top of `root`."""
+        return next(
+            (folder / self.name for folder in files.directories(root, 2) if (folder / self.name).is_file()), None
+        )
+
+    def locate(self, source: Path, split_dir: Path | None) -> Path:
+        """The list in `split_dir` if that is given, else beside the data, else downloaded into the cache."""
+        if found := self.find(split_dir or source):
+            return found
+        if split_dir:
+            raise InputError(f"{split_dir}: has no {self.name}; it is published at {self.url}")
+        from depthjax.data.builder import download
+
+        return download(self.url, self.sha256, self.size, files.cache_directory() / "downloads")
+
+
+def read_rows(path: Path) -> list[tuple[int, list[str]]]:
+    """The line number and fields of each row that names a file, however it was separated, quoted or ended."""
+    rows = []
+    for number, line in enumerate(files.read_text(path).splitlines(), 1):
+        fields = [field.lstrip("/") for field in line.translate(str.maketrans(',;"\\', "   /")).split()]
+        if any("/" in field for field in fields):  # Others are blank, a title or a header.
+            rows.append((number, fields))
+    if not rows:
+        raise InputError(f"{path}: lists no files")
+    return rows

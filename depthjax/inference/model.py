@@ -1,0 +1,150 @@
+"""A trained model, ready to predict."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+from depthjax import files, images, runtime
+from depthjax.errors import InputError
+from depthjax.inference.focal import Focal, choose_focal, exif_focal
+from depthjax.models import DepthOutput, registry
+from depthjax.ops import Camera
+from depthjax.resizing import Size, resize_bilinear
+from depthjax.storage import weights
+from depthjax.storage.description import Description
+from depthjax.threads import ordered_map
+from depthjax.views import View
+
+ImageLike = np.ndarray | jax.Array | Image.Image | str | os.PathLike[str]
+
+
+def decode(image: ImageLike) -> tuple[np.ndarray, float | None]:
+    """The upright RGB pixels of a file, a Pillow image or an array, and its focal length by EXIF."""
+    if isinstance(image, str | os.PathLike):
+        with images.opened(Path(image)) as opened:
+            return decode(opened)
+    if isinstance(image, Image.Image):
+        images.require_size("the image", image.height, image.width)
+        return images.upright_rgb(image), exif_focal(image)
+    pixels = np.asarray(image)
+    pixels = images.eight_bit(pixels) if pixels.dtype == np.uint16 else pixels
+    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise InputError(f"an image array should be uint8 of shape [H, W, 3], not {pixels.dtype} of {pixels.shape}")
+    images.require_size("the image", *pixels.shape[:2])
+    return np.broadcast_to(np.atleast_3d(pixels)[..., :3], (*pixels.shape[:2], 3)), None
+
+
+@functools.lru_cache(16)
+def _compiled(module: nn.Module) -> Callable[..., jax.Array]:
+    """One jitted function per architecture, so that new weights do not compile again."""
+    return jax.jit(lambda variables, image, camera, view: apply(module, variables, image, camera, view).depth)
+
+
+def apply(module: nn.Module, variables: Any, image: jax.Array, camera: Camera, view: View | None = None) -> DepthOutput:
+    """Runs a module on images with values from 0 to 255."""
+    view = view and view._replace(image=view.image.astype(jnp.float32) / 255)
+    output: Any = module.apply(variables, image.astype(jnp.float32) / 255, camera, view)
+    return output
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DepthModel:
+    """A Flax module, its variables, and how images are fed to it."""
+
+    module: nn.Module
+    variables: Any = dataclasses.field(repr=False)
+    description: Description = dataclasses.field(repr=False)
+
+    @property
+    def metric(self) -> bool:
+        """Whether the output is in metres. It is not if all training depth had an unknown scale."""
+        return self.description.metric
+
+    @property
+    def required_view(self) -> str | None:
+        """The second view that the model cannot predict without."""
+        return "next" if registry.second_view(self.module) == "next" else None
+
+    def require_single_image(self) -> None:
+        """Refuses the temporal ablation."""
+        if self.required_view:
+            raise InputError("this model needs the next video frame too, so it can be evaluated but not predict")
+
+    def focal(self, size: Size, focal_px: float | None, fov_deg: float | None, exif: float | None = None) -> Focal:
+        """The focal length to use for an image of `size`."""
+        share = self.description.focal_px / self.description.framing.width
+        return choose_focal(size, focal_px=focal_px, fov_deg=fov_deg, exif=exif, training_focal_per_width=share)
+
+    def network_inputs(
+        self, image: np.ndarray, camera: Camera, view: View | None = None
+    ) -> tuple[tuple[np.ndarray, Camera, View | None], tuple[slice, slice]]:
+        """The module's arguments as a batch of one, and the part of its output that shows the image."""
+        place = self.description.framing.for_prediction(image.shape[:2], camera)
+        camera = Camera(*np.asarray(place.camera(camera), np.float32))
+        row = place.image(image), camera, view and view._replace(image=place.image(view.image))
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[None], row), place.window
+
+    def network_depth(self, image: np.ndarray, camera: Camera, view: View | None = None) -> np.ndarray:
+        """Depth over a whole uint8 RGB image, at the network's resolution."""
+        inputs, window = self.network_inputs(image, camera, view)
+        return np.asarray(_compiled(self.module)(self.variables, *inputs), np.float32)[0][window]
+
+    def predict(
+        self, image: ImageLike | Sequence[ImageLike], focal_px: Any = None, *, fov_deg: float | None = None
+    ) -> Any:
+        """Depth as camera z, float32 at the image's upright size, in metres if the model is `metric`.
+
+        Args:
+          image: a uint8 array `[H, W, 3]`, a Pillow image or a path. A batch `[B, H, W, 3]` gives an array
+            `[B, H, W]`, and a list gives a list.
+          focal_px: in pixels of the image as supplied; for several images, one value or one each.
+          fov_deg: the horizontal field of view, instead. With neither, EXIF decides, else the training camera's.
+        """
+        self.require_single_image()
+        if isinstance(image, list | tuple) or getattr(image, "ndim", 0) == 4:
+            batch: Any = image
+            focals = list(focal_px) if np.ndim(focal_px) else [focal_px] * len(batch)
+            if len(focals) != len(batch):
+                raise InputError(f"there are {len(batch)} images and {len(focals)} focal lengths")
+            depths = list(ordered_map(lambda i: self.predict(batch[i], focals[i], fov_deg=fov_deg), range(len(batch))))
+            return depths if isinstance(image, list | tuple) else np.array(depths, np.float32).reshape(batch.shape[:3])
+        pixels, exif = decode(image)  # type: ignore[arg-type]
+        return self.depth_at_focal(pixels, self.focal(pixels.shape[:2], focal_px, fov_deg, exif))
+
+    def depth_at_focal(self, pixels: np.ndarray, focal: Focal) -> np.ndarray:
+        """`predict` for decoded pixels and a settled focal length."""
+        size = pixels.shape[:2]
+        return np.array(resize_bilinear(self.network_depth(pixels, Camera.centred(focal.pixels, *size)), size))
+
+
+def load(
+    source: files.PathLike, *, best: bool = False, dtype: str = "auto", model_class: type[nn.Module] | str | None = None
+) -> DepthModel:
+    """Opens a training run. Nothing stored in it is run as code.
+
+    Args:
+      source: the run's directory.
+      best: take the checkpoint with the lowest validation abs_rel, not the latest.
+      dtype: "auto" is bfloat16 on accelerators and float32 on CPU.
+      model_class: needed only for a model of your own: its class, or "file.py:Class".
+    """
+    runtime.enable_compilation_cache()
+    description, variables = weights.read(source, best=best)
+    name = description.model["name"]
+    if model_class is None and name not in registry.BUILT_IN:
+        raise InputError(
+            f"{source}: holds the model {name!r}, which is not part of depthjax, and loading never imports code "
+            "that a file names. If you trust it, name it with --model-class, or model_class in Python."
+        )
+    cls = model_class if isinstance(model_class, type) else registry.model_class(model_class or name)
+    module = registry.build(cls, description.model, dtype=runtime.compute_dtype(dtype))
+    return DepthModel(module, jax.device_put(variables), description)

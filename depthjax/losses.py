@@ -1,0 +1,90 @@
+"""Loss terms. Each is a sum and a count, so that the training step can divide over all devices at once.
+
+Depth is `[B, H, W]` in metres, and 0 in the truth means no measurement. Features are `[B, H, W, C]`.
+"""
+
+from collections.abc import Sequence
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+
+from depthjax.errors import require_choice
+
+DEPTH_LOSSES = ("l1", "log_l1")
+_EXCLUDED = -1e9  # A logit that softmax ignores; -inf would make a fully masked row NaN.
+
+
+@flax.struct.dataclass
+class Term:
+    """Adds `weight * total / count` to the loss. With weight 0 it is only logged."""
+
+    total: jax.Array
+    count: jax.Array
+    weight: float = flax.struct.field(pytree_node=False, default=1.0)
+
+
+def masked_mean(values: jax.Array, mask: jax.Array | bool = True, *, weight: float = 1.0) -> Term:
+    """The term for the mean of `values` where `mask`, which broadcasts to them, is true."""
+    mask = jnp.broadcast_to(mask, values.shape)
+    return Term(jnp.where(mask, values, 0).sum(dtype=jnp.float32), mask.sum(dtype=jnp.float32), weight)
+
+
+def depth_error(prediction: jax.Array, truth: jax.Array, metric: jax.Array, kind: str) -> jax.Array:
+    """Per-pixel L1 on depth or on log depth; 0 without truth.
+
+    Where `metric` `[B]` is false the truth has an unknown scale. The error is then L1 on log depth less the
+    image's mean, whatever `kind` says, since an error in metres would depend on that scale.
+    """
+    require_choice("loss.depth", kind, DEPTH_LOSSES)
+    valid = truth > 0
+    log_error = jnp.where(valid, jnp.log(prediction) - jnp.log(jnp.where(valid, truth, 1.0)), 0.0)
+    log_scale = log_error.sum((1, 2), keepdims=True) / jnp.maximum(valid.sum((1, 2), keepdims=True), 1)
+    error = jnp.where(metric[:, None, None], prediction - truth if kind == "l1" else log_error, log_error - log_scale)
+    return jnp.where(valid, jnp.abs(error), 0.0)
+
+
+def staged_depth_loss(
+    stages: Sequence[jax.Array], truth: jax.Array, metric: jax.Array, *, kind: str, gamma: float
+) -> Term:
+    """V2Depth, Eq. 7: the last stage counts fully, and each earlier one `gamma` times the next."""
+    errors = [gamma**age * depth_error(depth, truth, metric, kind) for age, depth in enumerate(reversed(stages))]
+    return masked_mean(sum(errors[1:], errors[0]), truth > 0)
+
+
+def unit(features: jax.Array) -> jax.Array:
+    """Features scaled to length one, in float32, with a finite gradient at zero."""
+    features = features.astype(jnp.float32)
+    return features * jax.lax.rsqrt(jnp.sum(features**2, -1, keepdims=True) + 1e-8)
+
+
+def contrastive_error(
+    simulated: jax.Array,
+    real: jax.Array,
+    reference: jax.Array,
+    *,
+    valid: jax.Array,
+    shifted: jax.Array,
+    temperature: float,
+) -> jax.Array:
+    """Symmetric InfoNCE `[B, H, W]` between simulated and real features of the second view.
+
+    The positive is the same location. The negatives are the row's other `valid` locations and, where the views are
+    `shifted` by more than a cell, the reference view's feature at that location.
+    """
+    simulated, real, reference = unit(simulated), unit(real), unit(reference)
+    logits = jnp.einsum("byxc,byuc->byxu", simulated, real) / temperature
+    positive = jnp.sum(simulated * real, -1) / temperature
+
+    def one_way(anchor: jax.Array, row_logits: jax.Array) -> jax.Array:
+        same_view = jnp.where(shifted, jnp.sum(anchor * reference, -1) / temperature, _EXCLUDED)
+        row = jax.nn.logsumexp(jnp.where(valid[..., None, :], row_logits, _EXCLUDED), -1)
+        return jnp.logaddexp(row, same_view) - positive
+
+    error = (one_way(simulated, logits) + one_way(real, jnp.swapaxes(logits, -1, -2))) / 2
+    return jnp.where(valid, error, 0.0)
+
+
+def feature_squared_error(simulated: jax.Array, real: jax.Array) -> jax.Array:
+    """The MSE form of the simulator's loss, `[B, H, W]`. The target is fixed, or the encoder could collapse."""
+    return jnp.mean((simulated.astype(jnp.float32) - jax.lax.stop_gradient(real).astype(jnp.float32)) ** 2, -1)

@@ -1,0 +1,31 @@
+"""What the training loop, the evaluator and the predictor expect of any model.
+
+A model is a Flax linen module called as
+
+    module(image, camera, view=None, *, train=False) -> DepthOutput
+
+`image` is `[B, H, W, 3]`, floats in [0, 1], of any size. `camera` is in its pixels. Three attributes are optional:
+
+- `second_view`: "right" to be given the stereo view in training, or "next" to be given the next frame always.
+- `dtype`: a field that receives the compute type.
+- `axis_name`: a field that receives the name of the device axis in training, for batch statistics.
+"""
+
+from typing import Any
+
+import flax.struct
+import jax
+
+from depthjax.losses import Term
+
+SAMPLING_RNG = "sampling"
+
+
+@flax.struct.dataclass
+class DepthOutput:
+    """The result of every model."""
+
+    depth: jax.Array  # [B, H, W], metres, float32, above zero
+    intermediates: tuple[jax.Array, ...] = ()  # earlier estimates like `depth`, oldest first; the depth loss sees them
+    losses: dict[str, Term] = flax.struct.field(default_factory=dict)  # the model's own terms
+    extras: dict[str, Any] = flax.struct.field(default_factory=dict)  # internals; jit drops those that go unused

@@ -1,0 +1,93 @@
+"""Small pieces that the models share. Features are `[B, H, W, C]`."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from depthjax import ops
+from depthjax.ops.cameras import over_grid
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+
+# For output layers: they start almost silent, yet pass a gradient to the layers below from the first step.
+small_init = nn.initializers.variance_scaling(1e-3, "fan_in", "uniform")
+# Uniform initialisers compile several times faster than truncated normal ones, with the same variance.
+default_init = nn.initializers.lecun_uniform()
+
+
+def conv(features: int, size: int | tuple[int, int], dtype: Any, *, stride: int = 1, **options: Any) -> nn.Conv:
+    """A convolution padded equally on both sides, as PyTorch pads; Flax's "SAME" differs when strided."""
+    kernel = (size, size) if isinstance(size, int) else size
+    options.setdefault("kernel_init", default_init)
+    return nn.Conv(features, kernel, stride, [(k // 2, k // 2) for k in kernel], dtype=dtype, **options)
+
+
+def dense(features: int, dtype: Any, **options: Any) -> nn.Dense:
+    """A linear layer on the last axis."""
+    options.setdefault("kernel_init", default_init)
+    return nn.Dense(features, dtype=dtype, **options)
+
+
+def network_input(image: jax.Array, stride: int, dtype: Any) -> jax.Array:
+    """Normalises uint8 or [0, 1] images, and pads the bottom and right, which leaves the camera as it is."""
+    if image.ndim != 4 or image.shape[-1] != 3:
+        raise ValueError(f"images must have shape [B, H, W, 3], not {image.shape}")
+    image = image / 255 if image.dtype == jnp.uint8 else image
+    image = ((image - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_STD)).astype(dtype)
+    return jnp.pad(image, [(0, 0), (0, -image.shape[1] % stride), (0, -image.shape[2] % stride), (0, 0)], mode="edge")
+
+
+def metres_per_canonical(camera: ops.Camera, canonical_focal: float) -> jax.Array:
+    """One image fixes depth only up to the focal length: metres = canonical depth * fx / canonical focal."""
+    return over_grid(camera.fx) / canonical_focal
+
+
+def resize_like(x: jax.Array, target: jax.Array) -> jax.Array:
+    """Resizes `x` bilinearly to the height and width of `target`."""
+    return jax.image.resize(x, (x.shape[0], *target.shape[1:3], x.shape[-1]), "bilinear")
+
+
+def fourier_features(x: jax.Array, octaves: int) -> jax.Array:
+    """NeRF's encoding of `[..., D]` in [-1, 1]: the value, and sines and cosines of doubling frequency."""
+    angles = (x[..., None] * (math.pi / 2 * 2.0 ** jnp.arange(octaves))).reshape(*x.shape[:-1], -1)
+    return jnp.concatenate([x, jnp.sin(angles), jnp.cos(angles)], -1)
+
+
+def position_features(height: int, width: int) -> jax.Array:
+    """An encoding `[H, W, 22]` of each cell's place in the frame, for any size."""
+    return fourier_features((ops.pixel_grid(height, width) + 0.5) / jnp.array([width, height]) * 2 - 1, 5)
+
+
+class Head(nn.Module):
+    """Two convolutions whose float32 output starts near zero."""
+
+    hidden: int
+    outputs: int
+    dtype: Any
+    last_size: int = 3
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.relu(conv(self.hidden, 3, self.dtype)(x))
+        return conv(self.outputs, self.last_size, self.dtype, kernel_init=small_init)(x).astype(jnp.float32)
+
+
+class ConvexUpsampler(nn.Module):
+    """Upsamples a map `[B, H, W]` with weights predicted from features on the same grid."""
+
+    hidden: int
+    factor: int
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, values: jax.Array, features: jax.Array) -> jax.Array:
+        logits = Head(self.hidden, 9 * self.factor**2, self.dtype, last_size=1)(features)
+        # Start near bilinear interpolation. Equal weights would start with blocks, and lose that many steps.
+        fine = (jnp.arange(self.factor) + 0.5) / self.factor - 0.5
+        hat = jnp.maximum(1 - jnp.abs(fine - jnp.arange(-1, 2)[:, None]), 0.02)
+        prior = jnp.log(hat[:, None, :, None] * hat[None, :, None, :]).reshape(-1)
+        return ops.convex_upsample(values, logits + prior, self.factor)

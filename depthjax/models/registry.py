@@ -1,0 +1,67 @@
+"""From a config's `model` section to a module."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import flax.linen as nn
+
+from depthjax.errors import InputError
+from depthjax.models.v2depth import V2Depth
+
+BUILT_IN: dict[str, type[nn.Module]] = {"V2Depth": V2Depth}
+SUPPLIED = ("name", "parent", "dtype", "axis_name")  # Fields that are not settings.
+FROM_DATA = ("canonical_focal", "depth_range", "virtual_baseline")  # Measured on the training data when None.
+
+
+def frozen(value: Any) -> Any:
+    """Lists as tuples."""
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"depthjax_user_{path.stem}", path)
+    assert spec and spec.loader  # They exist for any name that ends in .py.
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def model_class(name: str) -> type[nn.Module]:
+    """A built-in model, or a user's, which this imports. So never pass it a name that came from a weights file."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    where, _, attribute = name.rpartition(":")
+    if not where:
+        raise InputError(f"the model {name!r} is not {' or '.join(BUILT_IN)}; name your own as file.py:Class")
+    try:
+        module = _import_file(Path(where).resolve()) if where.endswith(".py") else importlib.import_module(where)
+        found = getattr(module, attribute)
+    except (ImportError, OSError, AttributeError) as error:
+        raise InputError(f"cannot import the model {name!r}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise InputError(f"the model {name!r} is not a Flax linen module")
+    return found
+
+
+def build(cls: type[nn.Module], settings: Mapping[str, Any], *, dtype: Any, axis_name: str | None = None) -> nn.Module:
+    """The module with these settings, and with the type and axis if it has fields for them."""
+    fields = {field.name for field in dataclasses.fields(cls)}
+    values = {key: frozen(value) for key, value in settings.items() if key not in SUPPLIED}
+    if unknown := values.keys() - fields:
+        raise InputError(f"{cls.__name__} has no setting {min(unknown)!r}")
+    return cls(
+        **values, **{key: value for key, value in {"dtype": dtype, "axis_name": axis_name}.items() if key in fields}
+    )
+
+
+def second_view(module: nn.Module) -> str | None:
+    """The second view that a model asks for."""
+    return getattr(module, "second_view", None)

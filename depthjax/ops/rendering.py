@@ -1,0 +1,49 @@
+"""Volume rendering (V2Depth, Eq. 2 and 3). Each ray has S samples on the last axis, nearest first."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from depthjax.ops.sampling import interpolation_matrix, mix_rows, precision_for
+
+
+def rendering_weights(density: jax.Array, spacing: ArrayLike, *, opaque_end: bool = False) -> jax.Array:
+    """The probability `[..., S]` that a ray ends at each sample: T_i * alpha_i, alpha = 1 - exp(-density * spacing).
+
+    With `opaque_end`, the last sample stops what is left of the ray, so the weights sum to one.
+    """
+    thickness = density.astype(jnp.float32) * spacing
+    # Shifting before the sum, not subtracting after it, stays exact behind a very dense sample.
+    before = jnp.cumsum(jnp.concatenate([jnp.zeros_like(thickness[..., :1]), thickness[..., :-1]], -1), -1)
+    alpha = -jnp.expm1(-thickness)
+    return jnp.exp(-before) * (alpha.at[..., -1].set(1.0) if opaque_end else alpha)
+
+
+def volume_render(
+    density: jax.Array, spacing: ArrayLike, values: jax.Array, *, opaque_end: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """Composites `values` `[..., S, C]` along each ray. Returns the result `[..., C]` and the weights `[..., S]`."""
+    weights = rendering_weights(density, spacing, opaque_end=opaque_end)
+    return (weights[..., None] * values).sum(-2).astype(values.dtype), weights
+
+
+def _shift_matrices(shifts: jax.Array, width: int) -> jax.Array:
+    """`[..., W, S, W]`: how sample s of the ray through column x reads a row. All rows share it."""
+    return interpolation_matrix(jnp.arange(width)[:, None] + shifts[..., None, :], width, padding="edge")
+
+
+def sample_shifted(features: jax.Array, shifts: jax.Array) -> jax.Array:
+    """`features` `[..., H, W, C]` at column x + shift, for each of `shifts` `[..., S]`: `[..., H, W, S, C]`."""
+    matrices = _shift_matrices(shifts, features.shape[-2]).astype(features.dtype)
+    return jnp.einsum("...xsu,...yuc->...yxsc", matrices, features, precision=precision_for(features))
+
+
+def render_rows(features: jax.Array, weights: jax.Array, shifts: jax.Array) -> jax.Array:
+    """Renders the other view of a rectified pair from the reference view's `features` `[..., H, W, C]`.
+
+    Sample s of the ray through column x lies at column x + shifts[s] of the reference view, clamped to the edge.
+    `weights` are `[..., H, W, S]` and `shifts` `[..., S]`. Summing the hat matrices first means that the
+    samples' features are never stored.
+    """
+    matrices = _shift_matrices(shifts, features.shape[-2])
+    return mix_rows(jnp.einsum("...yxs,...xsu->...yxu", weights, matrices, precision=precision_for(features)), features)

@@ -1,0 +1,78 @@
+"""Linear interpolation: anywhere by gathering, and along rows by a matrix product.
+
+Positions stay float32 whatever the features' type. Outside the image, `padding="zeros"` fades to zero over one
+pixel, and `padding="edge"` repeats the border.
+"""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from depthjax.errors import require_choice
+from depthjax.ops.cameras import EXACT
+
+Padding = Literal["zeros", "edge"]
+
+
+def _taps(position: jax.Array, size: int, padding: Padding) -> list[tuple[jax.Array, jax.Array]]:
+    """The (index, weight) of the two pixels around each position on one axis. Indices are always in range."""
+    require_choice("padding", padding, ("zeros", "edge"))
+    position = position.astype(jnp.float32)
+    low = jnp.floor(position)
+    taps = []
+    for index, weight in ((low, 1 - (position - low)), (low + 1, position - low)):
+        clamped = jnp.clip(index, 0, size - 1)
+        taps.append((clamped.astype(jnp.int32), weight if padding == "edge" else weight * (clamped == index)))
+    return taps
+
+
+def within(position: jax.Array, size: int) -> jax.Array:
+    """Whether positions lie between the first and last pixel centre, allowing for float32 rounding."""
+    return (position > -1e-3) & (position < size - 1 + 1e-3)
+
+
+def precision_for(features: jax.Array) -> jax.lax.Precision | None:
+    """Full precision for float32 features, so that a product interpolates as exactly as a gather."""
+    return EXACT if features.dtype == jnp.float32 else None
+
+
+def _as_float(image: jax.Array) -> jax.Array:
+    return jnp.asarray(image, None if jnp.issubdtype(image.dtype, jnp.floating) else jnp.float32)
+
+
+def bilinear_sample(image: jax.Array, xy: jax.Array, *, padding: Padding = "zeros") -> jax.Array:
+    """Samples `image` `[*batch, H, W, C]` at positions `xy` `[*batch, *points, 2]`, giving `[*batch, *points, C]`."""
+    *batch, height, width, channels = image.shape
+    if xy.shape[-1] != 2 or list(xy.shape[:-1][: len(batch)]) != batch:
+        raise ValueError(f"positions for an image of shape {image.shape} must be {(*batch, ..., 2)}, not {xy.shape}")
+    pixels = _as_float(image).reshape(*batch, height * width, channels)
+    flat = xy.reshape(*batch, math.prod(xy.shape[len(batch) : -1]), 2)
+    corners = [
+        jnp.take_along_axis(pixels, (row * width + column)[..., None], axis=-2, mode="promise_in_bounds")
+        * (row_weight * column_weight)[..., None]
+        for row, row_weight in _taps(flat[..., 1], height, padding)
+        for column, column_weight in _taps(flat[..., 0], width, padding)
+    ]
+    return sum(corners[1:], corners[0]).astype(pixels.dtype).reshape(*xy.shape[:-1], channels)
+
+
+def interpolation_matrix(x: jax.Array, size: int, *, padding: Padding = "zeros") -> jax.Array:
+    """Hat weights `[..., size]` whose product with a row of `size` pixels samples it at `x` `[...]`."""
+    low, high = (jax.nn.one_hot(index, size) * weight[..., None] for index, weight in _taps(x, size, padding))
+    return low + high
+
+
+def mix_rows(matrix: jax.Array, image: jax.Array) -> jax.Array:
+    """Multiplies each row of `image` `[..., H, W, C]` by its own matrix `[..., H, N, W]`."""
+    image = _as_float(image)
+    return jnp.matmul(matrix.astype(image.dtype), image, precision=precision_for(image))
+
+
+def sample_rows(image: jax.Array, x: jax.Array, *, padding: Padding = "zeros") -> jax.Array:
+    """Samples each row of `image` `[..., H, W, C]` at `x` `[..., H, N]`, giving `[..., H, N, C]`.
+
+    There is no gather, and no scatter in the gradient. The matrix has H * N * W entries, so this is for feature maps.
+    """
+    return mix_rows(interpolation_matrix(x, image.shape[-2], padding=padding), image)

@@ -1,0 +1,44 @@
+"""Resampling another view into the reference view, and the cost of the match (V2Depth, Eq. 5)."""
+
+import jax
+import jax.numpy as jnp
+
+from depthjax.ops.cameras import NEAREST_Z, Camera, Pose
+from depthjax.ops.sampling import bilinear_sample, sample_rows, within
+
+
+def warp(
+    source: jax.Array, depth: jax.Array, camera: Camera, pose: Pose, *, source_camera: Camera | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """What `source` shows at the point that each reference pixel sees.
+
+    Args:
+      source: the other view, `[..., H', W', C]`.
+      depth: of the reference view, `[..., H, W]`; 0 means unknown.
+      camera: of the reference view, and of the source unless `source_camera` is given.
+      pose: from the reference camera to the source camera.
+
+    Returns:
+      The warped view `[..., H, W, C]`, and a mask `[..., H, W]` of known points that fall inside the source.
+    """
+    points = pose.apply(camera.unproject(depth))
+    xy = (source_camera or camera).project(points)
+    seen = (depth > 0) & (points[..., 2] > NEAREST_Z)
+    inside = within(xy[..., 0], source.shape[-2]) & within(xy[..., 1], source.shape[-3])
+    return jnp.where(seen[..., None], bilinear_sample(source, xy), 0), seen & inside
+
+
+def warp_rows(source: jax.Array, disparity: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`warp` for a rectified pair, with `disparity` = fx * baseline / depth `[..., H, W]` in pixels."""
+    x = jnp.arange(disparity.shape[-1]) - disparity
+    return sample_rows(source, x), within(x, source.shape[-2])
+
+
+def cost_map(reference: jax.Array, warped: jax.Array, *, per_channel: bool = False) -> jax.Array:
+    """The L2 distance between two feature maps `[..., H, W, 1]`, or their squared difference `[..., H, W, C]`."""
+    squared = jnp.square(warped.astype(jnp.float32) - reference.astype(jnp.float32))
+    if per_channel:
+        return squared
+    total = squared.sum(-1, keepdims=True)
+    # The root has no finite gradient at a perfect match, so it never sees one.
+    return jnp.where(total == 0, 0.0, jnp.sqrt(jnp.where(total == 0, 1.0, total)))

@@ -1,0 +1,1 @@
+"""The stored forms of a model: a run's description and its checkpoints."""

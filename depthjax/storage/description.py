@@ -1,0 +1,56 @@
+"""What must be known of a model besides its weights. A run keeps it in `run.json`."""
+
+import dataclasses
+from typing import Any
+
+from depthjax import files
+from depthjax.errors import InputError
+from depthjax.framing import Framing
+
+FORMAT_VERSION = 1
+FILE = "run.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """Plain data, so that reading it runs no code."""
+
+    config: dict[str, Any]  # as given
+    model: dict[str, Any]  # `config["model"]`, with what the training data decided
+    framing: Framing
+    focal_px: float  # the training camera's fx, in pixels of the network's input
+    metric: bool  # false if no training depth had a known scale
+    depth_range: tuple[float, float]  # of nearly all training depth; pictures use it
+    unsupervised_top: float  # the share of rows, from the top, in which training saw almost no truth
+    data_digest: str  # of the training frames' names
+    environment: dict[str, Any]  # library versions and hardware
+
+    @property
+    def unit(self) -> str:
+        """What the model's output is in."""
+        return "m" if self.metric else "(relative)"
+
+    def to_json(self) -> dict[str, Any]:
+        """The stored form."""
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, stored: Any, origin: files.PathLike) -> "Description":
+        """Reads the stored form."""
+        try:
+            files.require_version(origin, stored["format_version"], FORMAT_VERSION)
+            values = {field.name: stored[field.name] for field in dataclasses.fields(cls)}
+            return cls(
+                **values | {"framing": Framing(**stored["framing"]), "depth_range": tuple(stored["depth_range"])}
+            )
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{origin}: is not a description of a depthjax model ({error!r})") from error
+
+    @classmethod
+    def of_run(cls, workdir: files.PathLike) -> "Description":
+        """Reads a run's description."""
+        path = files.location(workdir) / FILE
+        if not path.exists():
+            cause = f"has no {FILE}, so it is not a training run" if path.parent.exists() else "does not exist"
+            raise InputError(f"{workdir}: {cause}")
+        return cls.from_json(files.read_json(path), path)

@@ -1,0 +1,5 @@
+"""Training any model on any dataset, on all devices of one host or many."""
+
+from depthjax.training.loop import train
+
+__all__ = ["train"]

@@ -1,0 +1,91 @@
+"""Mistakes in a config, found before anything is read or compiled."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from depthjax import config as configs
+from depthjax.errors import InputError, require_choice
+from depthjax.evaluation import PROTOCOLS
+from depthjax.losses import DEPTH_LOSSES
+
+_CHOICES = {
+    "parallel": ("pmap", "jit"),
+    "pipeline": ("tfds", "memory"),
+    "dtype": ("auto", "bfloat16", "float32"),
+    "loss.depth": DEPTH_LOSSES,
+    "optimizer.schedule": ("cosine", "step"),
+    "validation.protocol": PROTOCOLS,
+}
+
+
+def _numbers(value: Any, kind: Any = int | float) -> bool:
+    return isinstance(value, tuple) and all(isinstance(v, kind) and 0 < v < math.inf for v in value)
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], tuple[str, ...]]] = {
+    "above zero": (
+        lambda value: _numbers((value,)),
+        (
+            *("num_steps", "batch_size", "accumulate", "log_every", "checkpoint_every", "keep_checkpoints"),
+            *("max_skipped_steps", "validation.every", "validation.max_frames", "optimizer.learning_rate"),
+            *("optimizer.decay_factor", "model.canonical_focal", "model.virtual_baseline"),
+        ),
+    ),
+    "zero or more": (lambda value: value >= 0, ("optimizer.clip_norm", "loss.gamma", "data.pixel_aspect")),
+    "at least 0 and below 1": (
+        lambda value: 0 <= value < 1,
+        ("optimizer.warmup", "optimizer.b1", "optimizer.b2", "augment.colour"),
+    ),
+    "from 0 to 2**31 - 1": (lambda value: 0 <= value < 2**31, ("seed",)),
+    "at least 1": (lambda value: value >= 1, ("augment.max_zoom",)),
+    "numbers above zero": (_numbers, ("data.weights",)),
+    "fractions of the run": (lambda value: _numbers(value) and max(value, default=0) <= 1, ("optimizer.decay_at",)),
+    "(height, width)": (lambda value: _numbers(value, int) and len(value) == 2, ("data.image_size",)),
+    "(near, far)": (lambda value: _numbers(value) and len(value) == 2 and value[0] < value[1], ("model.depth_range",)),
+}
+
+# These change how a run is carried out or watched, and not what it has learned so far.
+_MAY_CHANGE = (
+    *("num_steps", "log_every", "checkpoint_every", "keep_checkpoints", "max_skipped_steps", "tensorboard"),
+    *("parallel", "pipeline", "dtype", "accumulate", "model.remat", "validation.every"),
+    *("data.sources", "data.split_dir", "backbone_weights", "init_from"),
+)
+
+
+def check_config(config: ConfigDict, device_count: int) -> None:
+    """Raises for the first setting that cannot work."""
+    values, defaults = configs.flatten(config), configs.flatten(configs.load("default"))
+    for key in sorted(values.keys() ^ defaults.keys()):
+        if not key.startswith("model."):
+            configs.require_key(key, defaults)
+            raise InputError(f"the config lacks {key}; derive it from another with depthjax.config.derive")
+    for key, choices in _CHOICES.items():
+        require_choice(key, values[key], choices)
+    for wanted, (holds, keys) in _RULES.items():
+        for key in keys:
+            if values.get(key) is not None and not holds(values[key]):
+                raise InputError(f"{key} is {values[key]!r}; it should be {wanted}")
+    if config.batch_size % (device_count * config.accumulate):
+        raise InputError(
+            f"batch_size {config.batch_size} does not divide among {device_count} devices and {config.accumulate} "
+            f"micro-batches (accumulate); make it a multiple of {device_count * config.accumulate}"
+        )
+    if not config.data.sources:
+        raise InputError("there is no data to train on; give --data DATASET:SOURCE")
+    if config.data.weights and len(config.data.weights) != len(config.data.sources):
+        raise InputError(f"data.weights has {len(config.data.weights)} values for {len(config.data.sources)} sources")
+
+
+def check_same_run(stored: Mapping[str, Any], config: ConfigDict, workdir: object) -> None:
+    """Refuses to continue a run under other settings, and shows the difference."""
+    old, new = configs.flatten(stored), configs.flatten(config)
+    changed = [key for key in old if key in new and old[key] != new[key] and key not in _MAY_CHANGE]
+    if changed:
+        lines = "".join(f"\n  {key}: {old[key]!r} in the run, {new[key]!r} now" for key in changed)
+        raise InputError(
+            f"{workdir}: holds a run with other settings.{lines}\n"
+            "Use the run's settings, or a new --workdir; --config.init_from starts one from these weights."
+        )

@@ -1,0 +1,151 @@
+"""The frames that a run trains and validates on, and what they imply for the model."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from depthjax.data import Dataset, Example, Frame, load_example, open_dataset
+from depthjax.data.batches import TrainingSet, to_row
+from depthjax.data.splits import OWN_VALIDATION, training_and_validation
+from depthjax.errors import InputError, abridge
+from depthjax.framing import Framing
+from depthjax.threads import ordered_map
+
+log = logging.getLogger(__name__)
+_SURVEYED = 32  # frames of each dataset
+_DEPTH_PER_BASELINE = 25  # Without stereo, the virtual view has about KITTI's proportions.
+
+
+def evenly(frames: Sequence[Frame], count: int) -> list[Frame]:
+    """At most `count` frames, spread over all of them."""
+    return [frames[i] for i in np.linspace(0, len(frames) - 1, min(count, len(frames))).astype(int)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One dataset's share of a run. It never includes a test split."""
+
+    dataset: Dataset
+    truth_type: str
+    training: Sequence[Frame]
+    validation: Sequence[Frame]
+
+    @classmethod
+    def of(cls, dataset: Dataset, data: ConfigDict) -> "Part":
+        """Holds out validation frames, and drops training frames that lack the truth."""
+        truth_type = dataset.truth_type(data.truth_type if len(dataset.truth_types) > 1 else None)
+        frames, held = training_and_validation(dataset) if data.validation else (dataset.split("train").frames, [])
+        if not (training := [frame for frame in frames if truth_type in frame.truths]):
+            raise InputError(f"{dataset.source}: no training frame has truth ({dataset.truth_types[truth_type]})")
+        return cls(dataset, truth_type, training, held)
+
+    def report(self, second_view: str | None) -> None:
+        """Says what was found, and what was not."""
+        split = self.dataset.split("train")
+        views = (
+            f", {sum(second_view in f.views for f in self.training)} with a {second_view} view" if second_view else ""
+        )
+        log.info(
+            f"{self.dataset.name}: {len(self.training)} training frames{views}; {len(self.validation)} for validation"
+        )
+        if split.missing:
+            log.warning(f"{self.dataset.name}: {split.missing} of {split.expected} training frames are missing.")
+        if lacking := [frame.name for frame in split.frames if self.truth_type not in frame.truths]:
+            log.warning(
+                f"{self.dataset.name}: {len(lacking)} frames have no truth and are left out: {abridge(lacking)}"
+            )
+
+
+def open_parts(data: ConfigDict) -> list[Part]:
+    """Lists every source of a config's `data` section."""
+    parts = [Part.of(open_dataset(spec, data.split_dir or None), data) for spec in data.sources]
+    if data.truth_type and all(part.truth_type != data.truth_type for part in parts):
+        parts[0].dataset.truth_type(data.truth_type)  # Raises, and lists the types.
+    return parts
+
+
+def as_shards(part: Part, data: ConfigDict, second_view: str | None) -> Part:
+    """The same frames, read from TFDS shards, which are written to the cache if the source is not prepared."""
+    if part.dataset.prepared:
+        return part
+    from depthjax.data.builder import prepare
+
+    shards = prepare(part.dataset, views=[second_view] if second_view else [], only=("train", *OWN_VALIDATION))
+    log.info(f"{part.dataset.name}: reading TFDS shards in {shards.source}")
+    return Part.of(shards, data)
+
+
+def training_set(parts: Sequence[Part], framing: Framing, second_view: str | None) -> TrainingSet:
+    """All parts' training frames, end to end."""
+    return TrainingSet([(frame, part.truth_type) for part in parts for frame in part.training], framing, second_view)
+
+
+def digest(parts: Sequence[Part]) -> str:
+    """Identifies the frames, wherever they are stored."""
+    names = [[[frame.name for frame in frames] for frames in (part.training, part.validation)] for part in parts]
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """Measurements on a sample of the training frames, at the training size."""
+
+    framing: Framing
+    focal_px: float
+    metric: bool
+    depth_range: tuple[float, float]
+    unsupervised_top: float
+    canonical_range: tuple[float, float]  # `depth_range` for one common focal length, with a margin
+    baseline: float
+
+    @classmethod
+    def of(cls, parts: Sequence[Part], config: ConfigDict) -> "Survey":
+        """Decodes a few frames of each dataset."""
+        sample = [(frame, part.truth_type) for part in parts for frame in evenly(part.training, _SURVEYED)]
+        height, width = config.data.image_size
+        aspects = ordered_map(lambda pair: _filling_aspect(load_example(pair[0]), height, width), sample)
+        framing = Framing(height, width, config.data.pixel_aspect or float(np.median(list(aspects))))
+        rows = list(ordered_map(lambda pair: to_row(load_example(*pair), framing, with_view=False), sample))
+        focal = float(np.median([row.camera.fx for row in rows]))
+        metric = any(frame.metric for part in parts for frame in part.training)
+        # Depth of unknown scale says nothing about the range of a model that is metric.
+        scaled = [row for row in rows if row.metric] or rows
+        depths = [row.depth[row.depth > 0] for row in scaled]
+        if not any(depth.size for depth in depths):
+            raise InputError(f"the depth maps of {abridge([frame.name for frame, _ in sample])} have no measurement")
+        canonical = config.model.get("canonical_focal") or focal
+        common = np.concatenate([depth * canonical / row.camera.fx for depth, row in zip(depths, scaled, strict=True)])
+        near, far = np.quantile(common, (0.001, 0.999))
+        coverage = np.mean([(row.depth > 0).mean(1) for row in rows], 0)
+        stereo = [f.views["right"].pose for part in parts for f in part.training if "right" in f.views]
+        baselines = [abs(pose.baseline) for pose in stereo if pose]
+        low, high = np.quantile(np.concatenate(depths), (0.001, 0.999))
+        return cls(
+            framing,
+            focal,
+            metric,
+            (float(low / 1.01), float(high * 1.01)),
+            float(np.argmax(coverage > 0.05 * coverage.max()) / height),
+            (float(near / 2 / config.augment.max_zoom), float(far * 1.25)),
+            float(np.median(baselines) if baselines else np.median(common) / _DEPTH_PER_BASELINE),
+        )
+
+    def model_settings(self, settings: ConfigDict) -> dict[str, object]:
+        """`settings` with a measured value wherever it leaves one open."""
+        measured = {
+            "canonical_focal": self.focal_px,
+            "depth_range": self.canonical_range,
+            "virtual_baseline": self.baseline,
+        }
+        return {key: measured.get(key) if value is None else value for key, value in settings.to_dict().items()}
+
+
+def _filling_aspect(example: Example, height: int, width: int) -> float:
+    """fy / fx after stretching the image to the training size."""
+    camera = example.camera.resized(width / example.image.shape[1], height / example.image.shape[0])
+    return camera.fy / camera.fx

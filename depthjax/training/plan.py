@@ -1,0 +1,107 @@
+"""Everything about a run that is settled before the first step."""
+
+import dataclasses
+import importlib.metadata
+import platform
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+from ml_collections import ConfigDict
+
+import depthjax
+from depthjax import runtime
+from depthjax.data.batches import Batch, Sampler, TrainingSet, memory_batches
+from depthjax.errors import InputError
+from depthjax.models import registry
+from depthjax.storage import weights
+from depthjax.storage.description import Description
+from depthjax.training import corpus, hosts
+from depthjax.training.step import AXIS, Step, make_step
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+
+
+def environment() -> dict[str, Any]:
+    """Library versions and hardware."""
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {
+        "versions": {"python": platform.python_version(), "depthjax": depthjax.__version__, **versions},
+        "machine": platform.machine(),
+        "device": jax.devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "hosts": jax.process_count(),
+    }
+
+
+def describe(config: ConfigDict, parts: Sequence[corpus.Part]) -> Description:
+    """The description of a new run."""
+    survey = corpus.Survey.of(parts, config)
+    model = survey.model_settings(config.model)
+    if config.init_from:
+        # The weights' output is in terms of these, so new data must not move them.
+        earlier = weights.read(config.init_from)[0].model
+        model |= {
+            key: earlier[key] for key in registry.FROM_DATA if key in earlier and config.model.get(key, 0) is None
+        }
+    return Description(
+        config.to_dict(),
+        model,
+        survey.framing,
+        survey.focal_px,
+        survey.metric,
+        survey.depth_range,
+        survey.unsupervised_top,
+        corpus.digest(parts),
+        environment(),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A checked config, with its data listed and its model settled."""
+
+    config: ConfigDict
+    parts: Sequence[corpus.Part]
+    description: Description
+
+    def module(self, axis_name: str | None = None) -> nn.Module:
+        """The model. Its class comes from the config in hand, never from a stored description."""
+        settings = self.description.model | {
+            key: self.config.model[key] for key in ("remat",) if key in self.config.model
+        }
+        cls, dtype = registry.model_class(self.config.model.name), runtime.compute_dtype(self.config.dtype)
+        return registry.build(cls, settings, dtype=dtype, axis_name=axis_name)
+
+    @property
+    def second_view(self) -> str | None:
+        """The second view that the model asks for."""
+        return registry.second_view(self.module())
+
+    def step(self) -> Step:
+        """One device's step. On CPU, convolution gradients inside a rolled loop are over ten times slower."""
+        return make_step(self.module(AXIS), self.config, unroll=jax.default_backend() == "cpu")
+
+    def training_set(self) -> TrainingSet:
+        """The frames, at the training size."""
+        data = corpus.training_set(self.parts, self.description.framing, self.second_view)
+        if data.second_view == "next" and not any("next" in frame.views for frame, _ in data.frames):
+            raise InputError("the model needs each image's next frame, and the data has none; see prepare --views")
+        return data
+
+    def sampler(self) -> Sampler:
+        """The order of the frames."""
+        sizes = [len(part.training) for part in self.parts]
+        return Sampler(sizes, self.config.data.weights, self.config.batch_size, self.config.seed)
+
+    def batches(self, start: int) -> Generator[Batch, None, None]:
+        """This host's rows of every batch from step `start` on."""
+        sampler, rows, data = self.sampler(), hosts.own_rows(self.config.batch_size), self.training_set()
+        if self.config.pipeline == "memory":
+            return memory_batches(data, lambda step: sampler.indices(step)[rows], start)
+        from depthjax.data.tf_pipeline import tf_batches
+
+        parts = [corpus.as_shards(part, self.config.data, self.second_view) for part in self.parts]
+        data = corpus.training_set(parts, data.framing, data.second_view)
+        return tf_batches(data, lambda step: sampler.indices(step)[rows], start)

@@ -1,0 +1,58 @@
+"""Starting a run, or finding where it stopped."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from depthjax import files
+from depthjax.errors import InputError
+from depthjax.storage import checkpoints
+from depthjax.storage.description import FILE, Description
+from depthjax.training import checks, corpus, hosts, plan, workdir
+from depthjax.training import state as states
+
+log = logging.getLogger(__name__)
+
+
+def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> Description:
+    """A run's own description if it has saved anything, else a new one."""
+    if not any(checkpoints.steps(directory / kind) for kind in (checkpoints.LATEST, checkpoints.BEST)):
+        return plan.describe(config, parts)
+    stored = Description.of_run(directory)
+    checks.check_same_run(stored.config, config, directory)
+    if stored.data_digest != corpus.digest(parts):
+        raise InputError(
+            f"{directory}: was trained on other frames, from {', '.join(stored.config['data']['sources'])}. Use "
+            "those, or a new --workdir; --config.init_from starts one from these weights."
+        )
+    return dataclasses.replace(stored, config=config.to_dict(), environment=plan.environment())
+
+
+def settle(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> plan.Plan:
+    """The plan that all hosts follow."""
+    stored = hosts.on_first(lambda: _description(config, parts, directory).to_json())
+    description = Description.from_json(stored, directory / FILE)
+    if len(set(hosts.gather(corpus.digest(parts)))) > 1:
+        raise InputError("the hosts see different frames; give each the whole dataset")
+    return plan.Plan(config, parts, description)
+
+
+def starting_state(run: plan.Plan, directory: epath.Path) -> states.State:
+    """The newest sound checkpoint, or step 0, on every host."""
+    module = run.module()
+    template = states.abstract_state(module, run.config)
+    found: list[Any] = []
+
+    def read() -> None:
+        if saved := workdir.newest_sound(directory / checkpoints.LATEST, ["variables", "optimizer"]):
+            found.append(states.restored_state(saved[0], saved[1], template, directory))
+        else:
+            found.append(states.first_state(module, run.config, template))
+        if found[0].step < run.config.num_steps:
+            files.write_json(directory / FILE, run.description.to_json())
+
+    hosts.on_first(read)
+    return hosts.from_first(found[0] if found else states.zeros(template))

@@ -1,0 +1,114 @@
+"""The training state, its optimiser, and its first value."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import serialization, traverse_util
+from ml_collections import ConfigDict
+
+from depthjax.data.examples import IDENTITY
+from depthjax.errors import InputError
+from depthjax.models import registry
+from depthjax.models.pretrained import with_backbone_weights
+from depthjax.ops import Camera
+from depthjax.storage import weights
+from depthjax.views import View
+
+
+@flax.struct.dataclass
+class State:
+    """With the config, this decides everything that follows: data order and randomness derive from `step`."""
+
+    step: Any  # the number of batches consumed
+    variables: dict[str, Any]  # "params", and any other collection, such as "batch_stats"
+    optimizer: Any
+
+    def to_trees(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        return {"variables": self.variables, "optimizer": serialization.to_state_dict(self.optimizer)}
+
+
+def learning_rate(settings: ConfigDict, num_steps: int) -> Callable[[Any], jax.Array]:
+    """The schedule, as a function of the step. Its landmarks are fractions of the run."""
+    warmup = round(settings.warmup * num_steps)
+    cosine = optax.cosine_decay_schedule(1.0, max(num_steps - warmup, 1))
+    boundaries = np.round(np.array(settings.decay_at) * num_steps).astype(np.int32)
+
+    def schedule(step: Any) -> jax.Array:
+        if settings.schedule == "cosine":
+            decay = cosine(jnp.maximum(step - warmup, 0))
+        else:
+            decay = settings.decay_factor ** jnp.sum(step >= np.maximum(boundaries, 1))
+        # The first step already has a rate above zero, so that even a run of one step learns.
+        return settings.learning_rate * jnp.minimum((step + 1) / (warmup + 1), 1) * decay
+
+    return schedule
+
+
+def optimizer(settings: ConfigDict) -> optax.GradientTransformation:
+    """Adam's direction. The step applies the rate, so that the schedule follows the data even past a skipped step."""
+    clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
+    return optax.chain(clip, optax.scale_by_adam(settings.b1, settings.b2))
+
+
+def initialiser(module: nn.Module, config: ConfigDict) -> Callable[[Any], dict[str, Any]]:
+    """A function that makes random variables from a seed."""
+
+    def initialise(seed: Any) -> dict[str, Any]:
+        image = jnp.zeros((1, *config.data.image_size, 3))
+        row = Camera.centred(1.0 * image.shape[2], *image.shape[1:3]), View(image[0], IDENTITY)
+        camera, view = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
+        # XLA's own generator compiles several times faster than threefry, once for each of hundreds of arrays.
+        key = jax.random.key(seed, impl="unsafe_rbg")
+        return dict(module.init(key, image, camera, view if registry.second_view(module) else None))
+
+    return initialise
+
+
+def _fitted(template: dict[str, Any], stored: dict[str, Any], origin: object) -> dict[str, Any]:
+    """`stored`, which must have exactly the arrays of `template`."""
+    wanted, found = (
+        {k: v.shape for k, v in traverse_util.flatten_dict(t, sep="/").items()} for t in (template, stored)
+    )
+    if differing := sorted(key for key in wanted | found if wanted.get(key) != found.get(key)):
+        key = differing[0]
+        raise InputError(
+            f"{origin}: holds another architecture: {key} is {found.get(key, 'absent')} there and "
+            f"{wanted.get(key, 'absent')} in this model, and {len(differing) - 1} more arrays differ"
+        )
+    return stored
+
+
+def abstract_state(module: nn.Module, config: ConfigDict) -> State:
+    """The state's shapes and types."""
+    variables = jax.eval_shape(initialiser(module, config), config.seed)
+    moments = jax.eval_shape(optimizer(config.optimizer).init, variables["params"])
+    return State(jax.ShapeDtypeStruct((), np.int32), variables, moments)
+
+
+def zeros(template: Any) -> Any:
+    """Host arrays of zeros."""
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template)
+
+
+def first_state(module: nn.Module, config: ConfigDict, template: State) -> State:
+    """Step 0, on the host: another model's weights, or random ones with a pretrained backbone."""
+    if config.init_from:
+        variables = _fitted(template.variables, weights.read(config.init_from)[1], config.init_from)
+    else:
+        variables = jax.device_get(jax.jit(initialiser(module, config))(config.seed))
+        if config.backbone_weights:
+            variables = with_backbone_weights(variables, config.backbone_weights)
+    return zeros(template).replace(variables=variables)  # Adam starts from zeros.
+
+
+def restored_state(step: int, trees: dict[str, Any], template: State, origin: object) -> State:
+    """The state that `State.to_trees` saved."""
+    moments = serialization.from_state_dict(template.optimizer, trees["optimizer"])
+    return State(np.int32(step), _fitted(template.variables, trees["variables"], origin), moments)

@@ -1,0 +1,62 @@
+"""Scores and pictures during training, from frames held out of the training split."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from depthjax import pictures
+from depthjax.data import Split, load_example
+from depthjax.evaluation import evaluator, protocols
+from depthjax.evaluation.metrics import NAMES
+from depthjax.inference import DepthModel
+from depthjax.resizing import resize_image, resize_truth
+from depthjax.training import hosts
+from depthjax.training.corpus import Part, evenly
+
+_PICTURED = 4
+
+
+def _protocol(part: Part, model: DepthModel, name: str) -> protocols.Protocol:
+    protocol = protocols.named(name)
+    return protocol if model.metric and all(f.metric for f in part.validation) else protocol.with_median_scaling()
+
+
+def _evaluation(part: Part, model: DepthModel, settings: ConfigDict) -> evaluator.Evaluation | None:
+    protocol = _protocol(part, model, settings.protocol)
+    # The protocol's own truth where the frames have it, so that a run on scans alone can still validate.
+    own = evaluator.choose_truth(part.dataset, protocol, None)
+    truth_type = own if any(own in frame.truths for frame in part.validation) else part.truth_type
+    usable = [f for f in part.validation if truth_type in f.truths and model.required_view in (None, *f.views)]
+    frames = evenly(usable, settings.max_frames)
+    return evaluator.of_model(model, part.dataset, Split(frames, len(frames)), protocol, truth_type) if frames else None
+
+
+def validate(model: DepthModel, parts: Sequence[Part], settings: ConfigDict) -> dict[str, float]:
+    """The mean metrics over all datasets' validation frames. Each host scores its share, and each frame counts once."""
+
+    def own_share() -> list[list[float]]:
+        rows = []
+        for part in parts:
+            if evaluation := _evaluation(part, model, settings):
+                share = dataclasses.replace(evaluation, cases=hosts.own_share(evaluation.cases))
+                rows += [[frame.metrics[name] for name in NAMES] for frame in share.run().frames]
+        return rows
+
+    rows = [row for share in hosts.together(own_share) for row in share]
+    means = dict(zip(NAMES, np.mean(rows, 0).tolist(), strict=True)) if rows else {}
+    return means and means | {"num_images": len(rows)}
+
+
+def depth_pictures(model: DepthModel, parts: Sequence[Part]) -> dict[str, np.ndarray]:
+    """Image, truth and prediction for a few validation frames, or training frames if none is held out."""
+    rows = []
+    for part in parts:
+        usable = [frame for frame in part.validation or part.training if model.required_view in (None, *frame.views)]
+        for frame in evenly(usable, _PICTURED):
+            example = load_example(frame, part.truth_type, model.required_view)
+            depth = model.network_depth(example.image, example.camera, example.view)
+            truth = np.zeros_like(depth) if example.depth is None else resize_truth(example.depth, depth.shape)
+            rows.append((resize_image(example.image, depth.shape), truth, depth))
+    return {"depth": pictures.comparison(rows, model.description.depth_range, model.description.unit)} if rows else {}
