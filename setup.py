@@ -20,12 +20,15 @@ setup(
     entry_points={"console_scripts": ["depthjax = depthjax.cli:main"]},
     install_requires=[
         "array-record>=0.8",
+        "av>=14.1",
         "clu>=0.0.12",
         "etils[epath]>=1.13",
         "filelock>=3.13",
         "flax>=0.12.8",
+        "h5py>=3.11",
         "huggingface-hub>=0.30",
         "importlib-resources",  # tensorflow-datasets imports it without declaring it.
+        "flatbuffers",  # jax.export serialises with it.
         "jax>=0.10.2",
         "matplotlib>=3.8",
         "ml-collections>=1.1",

@@ -20,6 +20,8 @@ def get_config() -> ConfigDict:
                 "weights": (),  # each source's share of the batches; by default its size
                 "image_size": (320, 960),  # height, width
                 "pixel_aspect": 0.0,  # fy / fx of the input; 0 stretches the typical frame to fill it
+                "split": "train",  # "train:N" is a seeded subset of N frames
+                "max_depth": 0.0,  # metres; truth beyond it is ignored; 0 for no limit
                 "truth_type": "",  # by default the dataset's first
                 "validation": True,  # hold out about a tenth of the training frames
                 "split_dir": "",

@@ -11,8 +11,9 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from depthjax.errors import InputError
+from depthjax.errors import InputError, require_choice
 from depthjax.models import registry
+from depthjax.models.ablations import ABLATIONS
 
 # The wheel has the configs inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parent
@@ -69,11 +70,20 @@ def require_key(key: str, known: Mapping[str, Any]) -> None:
 
 
 def update(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
-    """Sets dotted keys in place. "model" replaces that whole section, and takes what `model_config` takes."""
+    """Sets dotted keys in place, in order.
+
+    Two keys stand for several settings: "model" replaces that section with `model_config`'s, and "ablation" applies a
+    row of the model's paper.
+    """
     for key, value in changes.items():
         if key in ("model", "model.name"):
             with config.unlocked():
                 config.model = model_config(value).lock()
+            continue
+        if key == "ablation":
+            rows = ABLATIONS.get(config.model.name, {})
+            require_choice(f"the ablation of {config.model.name}", value, rows)
+            update(config, {f"model.{name}": setting for name, setting in rows[value].items()})
             continue
         require_key(key, flatten(config))
         old, value = config[key], registry.frozen(value)

@@ -1,13 +1,15 @@
 """Finding, reading and writing files in the same way everywhere."""
 
+import contextlib
 import json
 import os
 import unicodedata
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 from etils import epath
 
 from depthjax.errors import InputError
@@ -25,11 +27,6 @@ def location(path: PathLike) -> epath.Path:
     """An absolute local path, or a bucket's URL."""
     text = os.fspath(path)
     return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
-
-
-def is_local(path: epath.Path) -> bool:
-    """False for a bucket."""
-    return "://" not in os.fspath(path)
 
 
 def existing_directory(path: PathLike) -> Path:
@@ -77,6 +74,26 @@ def files_by_stem(directory: Path, suffixes: Collection[str]) -> dict[str, Path]
         if path.suffix.lower() in suffixes and found.setdefault(normal_name(path.stem), path) != path:
             raise InputError(f"{path} and {found[normal_name(path.stem)].name} have the same name; keep one of them")
     return found
+
+
+def merged_by_stem(folders: Iterable[Path], suffixes: Collection[str]) -> dict[str, Path]:
+    """`files_by_stem` over archives that were unpacked apart. A file that several have is taken from the last."""
+    return {stem: path for folder in folders for stem, path in files_by_stem(folder, suffixes).items()}
+
+
+@contextlib.contextmanager
+def locked(directory: epath.Path, *, wait: bool) -> Iterator[None]:
+    """Creates and holds a directory. The system releases the lock when a process dies, so none goes stale."""
+    with contextlib.ExitStack() as stack:
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+            if "://" not in os.fspath(directory):  # Buckets have no locks.
+                stack.enter_context(filelock.FileLock(directory / ".lock", blocking=wait))
+        except filelock.Timeout:
+            raise InputError(f"{directory}: another run is using it; wait, or choose another directory") from None
+        except OSError as error:
+            raise InputError(f"{directory}: cannot write here: {error.strerror or error}") from error
+        yield
 
 
 def read_text(path: Path | epath.Path) -> str:

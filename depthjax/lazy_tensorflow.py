@@ -11,7 +11,9 @@ from depthjax.errors import InputError
 @functools.cache
 def tensorflow() -> Any:
     """Imports TensorFlow with accelerators hidden, as it would otherwise take their memory from JAX."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # JAX sets this to 1, at which tf.data warns of "starvation" whenever a step is compiling.
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
     try:
         import tensorflow as tf
     except ImportError as error:

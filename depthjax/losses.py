@@ -88,3 +88,8 @@ def contrastive_error(
 def feature_squared_error(simulated: jax.Array, real: jax.Array) -> jax.Array:
     """The MSE form of the simulator's loss, `[B, H, W]`. The target is fixed, or the encoder could collapse."""
     return jnp.mean((simulated.astype(jnp.float32) - jax.lax.stop_gradient(real).astype(jnp.float32)) ** 2, -1)
+
+
+def triangular_error(v1: jax.Array, v2: jax.Array, line: jax.Array, lambdas: jax.Array) -> jax.Array:
+    """PMPNet, Eq. 2: per component, how far the two movements are from combining into the straight line."""
+    return jnp.abs(lambdas[0] * v1 + lambdas[1] * v2 - line)

@@ -28,14 +28,6 @@ def depth_picture(depth: np.ndarray, depth_range: Range) -> np.ndarray:
     return heat(np.log(np.maximum(depth, 1e-6)), near, far, "turbo_r") * (depth > 0)[..., None]
 
 
-def thickened(depth: np.ndarray) -> np.ndarray:
-    """Spreads each point of a sparse map over its empty neighbours, so that it can be seen."""
-    padded = np.pad(depth, 1)
-    height, width = depth.shape
-    around = np.max([padded[y : y + height, x : x + width] for y in range(3) for x in range(3)], axis=0)
-    return np.where(depth > 0, depth, around)
-
-
 def with_colour_bar(picture: np.ndarray, depth_range: Range, unit: str = "m") -> np.ndarray:
     """Adds the scale of `depth_picture` below."""
     width = picture.shape[1]

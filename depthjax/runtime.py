@@ -29,6 +29,11 @@ def compute_dtype(name: str) -> Any:
     return jnp.float32 if on_cpu or name == "float32" else jnp.bfloat16
 
 
+def unrolls_loops() -> bool:
+    """On CPU, convolution gradients inside a rolled loop are over ten times slower."""
+    return jax.default_backend() == "cpu"
+
+
 def report_idle_gpu(devices: Path = Path("/dev")) -> None:
     """Warns if the machine has an NVIDIA GPU and JAX runs on the CPU."""
     if jax.default_backend() == "cpu" and any(devices.glob("nvidia[0-9]*")):

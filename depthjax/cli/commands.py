@@ -1,18 +1,28 @@
 """Each command calls one function of the library. Imports are local, so that each loads only what it uses."""
 
+import collections
 import logging
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
 import depthjax
 from depthjax import files
+from depthjax.errors import InputError, abridge
 
 if TYPE_CHECKING:
     from depthjax.inference import DepthModel
 
 
-def _model(args: Namespace) -> "DepthModel":
-    return depthjax.load(args.model, best=args.best, model_class=args.model_class)
+_FOCAL_SOURCES = {
+    "focal_px": "--focal-px",
+    "fov_deg": "--fov-deg",
+    "exif": "EXIF",
+    "training_fov": "the training camera's field of view; for true metres give --focal-px or --fov-deg",
+}
+
+
+def _model(args: Namespace, dtype: str = "auto") -> "DepthModel":
+    return depthjax.load(args.model, best=args.best, dtype=dtype, model_class=args.model_class)
 
 
 def run_demo(args: Namespace) -> None:
@@ -28,14 +38,19 @@ def run_demo(args: Namespace) -> None:
 
 def run_prepare(args: Namespace) -> None:
     """`depthjax prepare`."""
-    from depthjax.data import builder, open_dataset
+    from depthjax import images
+    from depthjax.data import builder, inspection, open_dataset
 
     dataset = builder.prepare(
         open_dataset(f"{args.dataset}:{args.source}", args.split_dir), args.data_dir, views=args.views
     )
     for name, listing in dataset.splits.items():
-        split = listing()
-        print(f"{name}: {len(split.frames)} of {split.expected} frames. {split.advice}")
+        found = inspection.inspect(dataset, listing())
+        print(f"{name}: " + "\n  ".join(found.lines))
+        if found.contact_sheet is not None:
+            sheet = files.location(dataset.source).parent / f"{name}.jpg"
+            files.write_whole(sheet, images.encode(found.contact_sheet, "JPEG"))
+            print(f"  depth over image: {sheet}")
     print(f"Use it as --data {args.dataset}:{args.data_dir}")
 
 
@@ -52,16 +67,57 @@ def run_train(args: Namespace) -> None:
         hosts.connect(*peers)
         if not hosts.is_first():
             logging.getLogger("depthjax").setLevel(logging.ERROR)
-    training.train(settings, args.workdir)
+    if args.dry_run:
+        print(training.dry_run(settings))
+    else:
+        training.train(settings, args.workdir)
 
 
 def run_eval(args: Namespace) -> None:
     """`depthjax eval`."""
-    from depthjax.evaluation import api
+    from depthjax.evaluation import api, report
 
     options = ("split", "truth", "truth_type", "median_scaling", "depth_scale", "split_dir")
     subject = args.predictions or _model(args)
-    result = api.plan(subject, args.data, args.protocol, **{name: getattr(args, name) for name in options}).run()
-    print(result)
+    evaluation = api.plan(subject, args.data, args.protocol, **{name: getattr(args, name) for name in options})
+    print(result := evaluation.run())
     if args.json:
         files.write_json(args.json, result.to_json())
+    if args.report:
+        files.write_whole(args.report, report.html_report(evaluation, result))
+
+
+def run_compare(args: Namespace) -> None:
+    """`depthjax compare`."""
+    from depthjax.evaluation import Result, comparison
+
+    print(comparison.comparison_text(comparison.compare(*map(Result.read, args.results))))
+
+
+def run_predict(args: Namespace) -> None:
+    """`depthjax predict`."""
+    options = {name: getattr(args, name) for name in ("focal_px", "fov_deg", "known", "png_scale")}
+    formats = [kind.strip().lower() for kind in args.format.split(",")]
+    outcomes = depthjax.inference.predict_files(_model(args), args.inputs, args.out, formats=formats, **options)
+    if records := [outcome.record for outcome in outcomes if outcome.record]:
+        print(f"Wrote depth for {len(records)} of {len(outcomes)} inputs to {args.out}; units: {records[0]['units']}.")
+    # The focal length matters little if the output is relative, or its scale was fitted.
+    scaled = [record for record in records if record["units"] == "metres" and not args.known]
+    for source, count in collections.Counter(record["focal_source"] for record in scaled).items():
+        print(f"The focal length of {count} came from {_FOCAL_SOURCES[source]}.")
+    if failed := [str(outcome.source) for outcome in outcomes if outcome.error]:
+        raise InputError(f"no depth for {abridge(failed)}")
+
+
+def run_export(args: Namespace) -> None:
+    """`depthjax export`."""
+    from depthjax.inference.exporting import export, natural_size
+
+    model = _model(args, "float32")
+    if files.location(args.out) == files.location(args.model):
+        raise InputError(f"{args.out}: is the model itself; choose another --out")
+    size = args.size or natural_size(model)
+    difference = export(model, args.format, args.out, size=size)
+    print(f"Wrote {args.out}. Its depth differs from the model's by at most {difference:.1e}, relative.")
+    if args.format != "safetensors":
+        print(f"It takes uint8 images [batch, {size[0]}, {size[1]}, 3] and float32 focal lengths in pixels [batch].")

@@ -36,11 +36,15 @@ class Batch(NamedTuple):
     view: View | None
 
 
-def to_row(example: Example, framing: Framing, *, with_view: bool) -> Batch:
-    """One row of a batch. All rows have the same shapes and types, whatever the example lacks."""
+def to_row(example: Example, framing: Framing, max_depth: float = 0, *, with_view: bool) -> Batch:
+    """One row of a batch. All rows have the same shapes and types, whatever the example lacks.
+
+    Truth beyond `max_depth` is dropped, unless that is 0.
+    """
     place = framing.for_training(example.image.shape[:2], example.camera)
     image = place.image(example.image)
     truth = np.zeros(place.size, np.float32) if example.depth is None else resize_truth(example.depth, place.size)
+    truth = truth * (truth <= max_depth) if max_depth else truth
     view = None
     if with_view:
         found = example.view
@@ -66,11 +70,12 @@ class TrainingSet:
     frames: Sequence[tuple[Frame, str]]  # with the truth type to train on
     framing: Framing
     second_view: str | None
+    max_depth: float = 0
 
     def row(self, index: int) -> Batch:
         """Decodes one frame."""
         example = load_example(*self.frames[index], self.second_view)
-        return to_row(example, self.framing, with_view=self.second_view is not None)
+        return to_row(example, self.framing, self.max_depth, with_view=self.second_view is not None)
 
 
 class Sampler:

@@ -1,11 +1,11 @@
 """The one TFDS builder, which turns any reader's frames into shards. `prepared` describes the format."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
-import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from depthjax import files, images
 from depthjax.data import prepared
-from depthjax.data.examples import load_truth, load_view_image
+from depthjax.data.examples import load_image, load_truth, load_view_image
 from depthjax.data.frames import Asset, Dataset, Frame, Split
 from depthjax.errors import InputError
 from depthjax.lazy_tensorflow import tensorflow
@@ -30,15 +30,16 @@ def _image_bytes(asset: Asset, pixels: np.ndarray) -> bytes:
     return Path(asset.origin).read_bytes() if asset.is_image_file else images.encode(pixels)
 
 
-def _record(frame: Frame) -> dict[str, Any]:
-    """Decodes everything once, so that a bad file stops `prepare` and not a training run."""
-    image = frame.image.load()
+def _record(frame: Frame) -> tuple[dict[str, Any], bool]:
+    """The record, and whether a truth is empty. All is decoded, so a bad file stops `prepare`, not a training run."""
+    image, empty = load_image(frame), False
     assets = {"image": _image_bytes(frame.image, image)}
     for kind, truth in frame.truths.items():
-        assets[f"truth/{kind}"] = prepared.encode_depth(load_truth(frame, truth, image))
+        depth = load_truth(frame, truth, image)
+        assets[f"truth/{kind}"], empty = prepared.encode_depth(depth), empty or not depth.any()
     for kind, view in frame.views.items():
         assets[f"view/{kind}"] = _image_bytes(view.image, load_view_image(frame, view.image, image))
-    return {"name": frame.name, "assets": {"key": list(assets), "content": list(assets.values())}}
+    return {"name": frame.name, "assets": {"key": list(assets), "content": list(assets.values())}}, empty
 
 
 class _RecordWriter(tfds.core.writer.ExampleWriter):
@@ -59,6 +60,7 @@ class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):
 
     def __init__(self, name: str, splits: Mapping[str, Sequence[Frame]], progress: tqdm, data_dir: epath.Path) -> None:
         self.name, self._splits, self._progress = name, splits, progress
+        self.empty: dict[str, list[str]] = collections.defaultdict(list)
         super().__init__(data_dir=data_dir, file_format="array_record")
 
     def _info(self) -> tfds.core.DatasetInfo:
@@ -73,8 +75,10 @@ class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):
     def _example_writer(self) -> _RecordWriter:
         return _RecordWriter(self.info.file_format)
 
-    def _shard(self, frames: Sequence[Frame]) -> Iterator[tuple[int, dict[str, Any]]]:
-        for key, record in enumerate(ordered_map(_record, frames)):
+    def _shard(self, split: str, frames: Sequence[Frame]) -> Iterator[tuple[int, dict[str, Any]]]:
+        for key, (record, empty) in enumerate(ordered_map(_record, frames)):
+            if empty:
+                self.empty[split].append(record["name"])
             yield key, record
             # TFDS holds on to every example of a shard in order to count them.
             record.clear()
@@ -83,7 +87,7 @@ class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):
     def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Any]]:
         return {
             name: [
-                functools.partial(self._shard, frames[start : start + _FRAMES_PER_SHARD])
+                functools.partial(self._shard, name, frames[start : start + _FRAMES_PER_SHARD])
                 for start in range(0, len(frames), _FRAMES_PER_SHARD)
             ]
             for name, frames in self._splits.items()
@@ -107,7 +111,8 @@ def _fingerprint(dataset: Dataset, splits: Mapping[str, Split]) -> str:
 def _write(dataset: Dataset, splits: Mapping[str, Split], fingerprint: str, target: epath.Path) -> None:
     """Builds in a hidden directory and renames it last, so nothing half written can be taken for whole."""
     tensorflow()
-    staging = target.parent / f".incomplete-{uuid.uuid4().hex}"
+    staging = target.parent / ".incomplete"
+    staging.rmtree(missing_ok=True)  # What a killed run left.
     # TFDS allows few characters in a split's name, and a user's folder may have any.
     keys = {name: name if name.isascii() and name.isalpha() else f"split{i}" for i, name in enumerate(splits)}
     present = {keys[name]: split.frames for name, split in splits.items() if split.frames}
@@ -120,6 +125,7 @@ def _write(dataset: Dataset, splits: Mapping[str, Split], fingerprint: str, targ
             name: {
                 "expected": split.expected,
                 "advice": split.advice,
+                "empty": builder.empty[keys[name]],
                 "shards": builder.info.splits[keys[name]].filenames if split.frames else [],
                 "frames": [prepared.describe(frame) for frame in split.frames],
             }
@@ -129,8 +135,7 @@ def _write(dataset: Dataset, splits: Mapping[str, Split], fingerprint: str, targ
         files.write_json(
             builder.data_path / prepared.INDEX, index | {"truth_types": dataset.truth_types, "splits": stored}
         )
-        if not target.exists():  # Another process may have prepared the same files meanwhile.
-            builder.data_path.rename(target)
+        builder.data_path.rename(target)
     except (OSError, RuntimeError) as error:  # ArrayRecord reports a full disk as a RuntimeError.
         raise InputError(f"{target}: cannot write the prepared dataset: {error}") from error
     finally:
@@ -142,7 +147,6 @@ def prepare(
     data_dir: files.PathLike | None = None,
     *,
     views: Collection[str] = ("right",),
-    only: Collection[str] | None = None,
 ) -> Dataset:
     """Writes `dataset` as TFDS shards, unless that is already done, and opens the result.
 
@@ -150,18 +154,21 @@ def prepare(
       dataset: as a reader lists it.
       data_dir: a TFDS data directory. By default one in the cache, named after the source's files.
       views: the second views to store.
-      only: the splits to store; by default all.
     """
     if dataset.prepared:
         raise InputError(f"{dataset.source}: is prepared already")
-    splits = {name: _with_views(split(), views) for name, split in dataset.splits.items() if not only or name in only}
+    splits = {name: _with_views(split(), views) for name, split in dataset.splits.items()}
     if not any(split.frames for split in splits.values()):
         dataset.split(next(iter(splits)))  # Raises, and says what is missing.
     fingerprint = _fingerprint(dataset, splits)
     root = files.location(data_dir or files.cache_directory() / "datasets" / fingerprint[:16])
     target = root / dataset.name / prepared.TFDS_VERSION
+    if data_dir and Path(dataset.source).expanduser().resolve() in Path(target).resolve().parents:
+        raise InputError(f"{data_dir}: would write inside the source {dataset.source}; choose another --data-dir")
     if not target.exists():
-        _write(dataset, splits, fingerprint, target)
+        with files.locked(target.parent, wait=True):
+            if not target.exists():  # Another process may have prepared it meanwhile.
+                _write(dataset, splits, fingerprint, target)
     if files.read_json(target / prepared.INDEX).get("fingerprint") != fingerprint:
         raise InputError(f"{target}: was prepared from other files; remove it, or choose another --data-dir")
     return prepared.read(target, dataset.name)

@@ -28,6 +28,11 @@ class Calibration:
         """The intrinsics in a 3x4 projection matrix."""
         return Camera(*self.matrix(key, 3, 4)[(0, 1, 0, 1), (0, 1, 2, 2)].tolist())
 
+    def size(self, key: str) -> tuple[int, int]:
+        """An image's height and width, which the file gives the other way round."""
+        width, height = self.matrix(key, 2)
+        return int(height), int(width)
+
     def kitti_baseline(self) -> float:
         """The distance between KITTI's two colour cameras."""
         left, right = self.matrix("P_rect_02", 3, 4), self.matrix("P_rect_03", 3, 4)

@@ -30,6 +30,16 @@ def _size(array: np.ndarray) -> str:
     return f"{array.shape[1]}x{array.shape[0]}"
 
 
+def load_image(frame: Frame) -> np.ndarray:
+    """Decodes the image, which must have the size that its camera is for."""
+    image = frame.image.load()
+    if frame.size and image.shape[:2] != frame.size:
+        raise InputError(
+            f"{frame.image.origin}: is {_size(image)}, but its camera is for {frame.size[1]}x{frame.size[0]}"
+        )
+    return image
+
+
 def load_truth(frame: Frame, asset: Asset, image: np.ndarray) -> np.ndarray:
     """Decodes a truth map, whose shape must suit the image."""
     depth = asset.load()
@@ -49,7 +59,7 @@ def load_view_image(frame: Frame, asset: Asset, image: np.ndarray) -> np.ndarray
 
 def load_example(frame: Frame, truth_type: str | None = None, second_view: str | None = None) -> Example:
     """Decodes the image, and the named truth and second view if the frame has them."""
-    image = frame.image.load()
+    image = load_image(frame)
     truth = frame.truths.get(truth_type or "")
     view = None
     if source := frame.views.get(second_view or ""):

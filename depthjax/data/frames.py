@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +57,7 @@ class Frame:
     truths: Mapping[str, Asset]  # by truth type; one that the frame lacks is left out
     views: Mapping[str, ViewAsset] = dataclasses.field(default_factory=dict)  # "right", "next"
     metric: bool = True  # false if the truth has an unknown scale
+    size: tuple[int, int] | None = None  # the height and width that the camera is for, if the dataset says
     truth_sizes: tuple[float, ...] = (1,)  # multiples of the image's size; empty if the reader checks the shape
 
     def assets(self) -> list[Asset]:
@@ -71,11 +72,17 @@ class Split:
     frames: Sequence[Frame]
     expected: int
     advice: str = ""  # which download supplies the frames that are missing
+    empty: Sequence[str] = ()  # frames whose truth has no measurement; known only once prepared
 
     @property
     def missing(self) -> int:
         """How many frames are not on disk."""
         return max(self.expected - len(self.frames), 0)
+
+
+def lazy_splits(split: Callable[[str], Split], names: Iterable[str]) -> dict[str, Callable[[], Split]]:
+    """`Dataset.splits` from a function that lists a split by its name."""
+    return {name: functools.cache(functools.partial(split, name)) for name in names}
 
 
 @dataclasses.dataclass(frozen=True)

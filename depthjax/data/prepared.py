@@ -15,7 +15,7 @@ import numpy as np
 from etils import epath
 
 from depthjax import files, images
-from depthjax.data.frames import Asset, Dataset, Frame, Split, ViewAsset
+from depthjax.data.frames import Asset, Dataset, Frame, Split, ViewAsset, lazy_splits
 from depthjax.errors import InputError
 from depthjax.ops import Camera, Pose
 
@@ -46,10 +46,7 @@ def describe(frame: Frame) -> dict[str, Any]:
 def find(directory: epath.Path, name: str) -> epath.Path | None:
     """The prepared dataset that `directory` is, or holds as `prepare` left it."""
     candidates = (directory, directory / TFDS_VERSION, directory / name / TFDS_VERSION)
-    found = next((candidate for candidate in candidates if (candidate / INDEX).exists()), None)
-    if not found and directory.is_dir() and (others := sorted(directory.glob(f"*/{TFDS_VERSION}/{INDEX}"))):
-        return others[0].parent  # `read` then says which dataset it is.
-    return found
+    return next((candidate for candidate in candidates if (candidate / INDEX).exists()), None)
 
 
 def _record_reader(directory: epath.Path, split: str, shards: list[str]) -> Callable[[int], dict[str, bytes]]:
@@ -110,7 +107,7 @@ def read(directory: epath.Path, name: str) -> Dataset:
         if stored["frames"]:
             record = _record_reader(directory, split_name, stored["shards"])
             frames = [_frame(e, directory, functools.partial(record, i)) for i, e in enumerate(stored["frames"])]
-        return Split(frames, stored["expected"], stored["advice"])
+        return Split(frames, stored["expected"], stored["advice"], stored["empty"])
 
-    splits = {key: functools.cache(functools.partial(split, key)) for key in index["splits"]}
+    splits = lazy_splits(split, index["splits"])
     return Dataset(name, str(directory), splits, index["truth_types"], prepared=True)

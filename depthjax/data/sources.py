@@ -8,7 +8,7 @@ from depthjax.data.frames import Dataset
 from depthjax.errors import InputError, require_choice
 
 # Each is a module of `depthjax.data.readers` with `read(source, split_dir) -> Dataset`.
-DATASETS = ("kitti", "folder", "synthetic")
+DATASETS = ("kitti", "kitti_stereo", "vkitti2", "drivingstereo", "nyu", "make3d", "folder", "synthetic")
 
 
 def open_dataset(spec: str, split_dir: files.PathLike | None = None) -> Dataset:

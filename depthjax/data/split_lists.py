@@ -34,8 +34,8 @@ class PublishedList:
         )
 
     def locate(self, source: Path, split_dir: Path | None) -> Path:
-        """The list in `split_dir` if that is given, else beside the data, else downloaded into the cache."""
-        if found := self.find(split_dir or source):
+        """The list in `split_dir`, else beside the data, else downloaded into the cache unless `split_dir` is given."""
+        if found := (split_dir and self.find(split_dir)) or self.find(source):
             return found
         if split_dir:
             raise InputError(f"{split_dir}: has no {self.name}; it is published at {self.url}")

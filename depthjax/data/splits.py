@@ -1,13 +1,16 @@
 """Dividing frames without putting a scene on both sides."""
 
 import collections
+import dataclasses
 import hashlib
 from collections.abc import Sequence
+
+import numpy as np
 
 from depthjax.data.frames import Dataset, Frame, Split
 from depthjax.errors import InputError
 
-OWN_VALIDATION = ("validation", "val")
+_VALIDATION = ("validation", "val")
 
 
 def seeded_rank(name: str) -> bytes:
@@ -35,18 +38,38 @@ def hold_out(frames: Sequence[Frame]) -> tuple[list[Frame], list[Frame]]:
     return [frame for frame in frames if frame.name not in held], [frame for frame in frames if frame.name in held]
 
 
-def training_and_validation(dataset: Dataset) -> tuple[Sequence[Frame], Sequence[Frame]]:
+def evenly(frames: Sequence[Frame], count: int) -> list[Frame]:
+    """At most `count` frames, spread over all of them."""
+    return [frames[i] for i in np.linspace(0, len(frames) - 1, min(count, len(frames))).astype(int)]
+
+
+def training_and_validation(dataset: Dataset, split: str = "train") -> tuple[Sequence[Frame], Sequence[Frame]]:
     """The dataset's own validation split if it has one, else a part of its training split."""
-    frames = dataset.split("train").frames
-    own = next((name for name in OWN_VALIDATION if name in dataset.splits), None)
+    frames = named_split(dataset, split).frames
+    own = next((name for name in _VALIDATION if name in dataset.splits), None)
     return (frames, dataset.split(own).frames) if own else hold_out(frames)
 
 
 def named_split(dataset: Dataset, name: str) -> Split:
-    """A split of the dataset, or `validation`: the frames that training holds out."""
-    if name in dataset.splits or name not in OWN_VALIDATION:
+    """A split of the dataset, `all` of them, or `validation`, the frames that training on `train` holds out.
+
+    `NAME:N` is our seeded subset of N frames. What the whole lacks, it lacks too: any of those might have been drawn.
+    """
+    whole, colon, count = name.partition(":")
+    if colon:
+        if not count.isdecimal() or int(count) < 1:
+            raise InputError(f"the split {name!r} should be NAME or NAME:COUNT")
+        split = named_split(dataset, whole)
+        drawn = set(sorted((frame.name for frame in split.frames), key=seeded_rank)[: int(count)])
+        return dataclasses.replace(
+            split, frames=[f for f in split.frames if f.name in drawn], expected=len(drawn) + split.missing
+        )
+    if name == "all" and name not in dataset.splits:
+        splits = [listing() for listing in dataset.splits.values()]
+        if frames := [frame for split in splits for frame in split.frames]:
+            return Split(frames, sum(len(split.frames) + split.missing for split in splits))
+    if name in dataset.splits or name not in _VALIDATION:
         return dataset.split(name)
-    frames = training_and_validation(dataset)[1]
-    if not frames:
+    if not (held := training_and_validation(dataset)[1]):
         raise InputError(f"{dataset.source}: has fewer than ten training frames, so none is held out for validation")
-    return Split(frames, len(frames))
+    return Split(held, len(held))

@@ -49,7 +49,7 @@ def plan(
         evaluation = evaluator.of_files(model, (dataset, frames, kind), chosen, depth_scale)
     else:
         evaluation = evaluator.of_model(model, dataset, frames, chosen, kind)
-    return dataclasses.replace(evaluation, data=f"{dataset.name}, split {split}")
+    return dataclasses.replace(evaluation, data=f"{dataset.name}, split {split}", origin=(dataset.name, split, kind))
 
 
 def evaluate(

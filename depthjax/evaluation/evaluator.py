@@ -131,6 +131,7 @@ class Evaluation:
     data: str
     conditions: dict[str, str]
     missing: int = 0
+    origin: tuple[str, str, str] | None = None  # the dataset, split and truth type, if the frames are one split
 
     def run(self) -> Result:
         """Scores every frame, on several threads."""
@@ -199,7 +200,7 @@ def of_files(
     """The evaluation of saved predictions, paired by name with a directory of truth or a dataset's frames."""
     if scale is not None and not 0 < scale < np.inf:
         raise InputError(f"the depth scale is {scale}; it should be above zero")
-    saved = _depth_files(predictions)
+    saved = _depth_files(predictions, prefer_npy=True)
     known: dict[str, tuple[Asset | None, str, bool]]
     if isinstance(truth, tuple):
         dataset, split, truth_type = truth
@@ -222,7 +223,13 @@ def of_files(
     return Evaluation(cases, protocol, data, conditions, missing)
 
 
-def _depth_files(directory: files.PathLike) -> dict[str, Path]:
-    if not (found := files.files_by_stem(files.existing_directory(directory), images.DEPTH_SUFFIXES)):
+def _depth_files(directory: files.PathLike, *, prefer_npy: bool = False) -> dict[str, Path]:
+    """With `prefer_npy`, a PNG beside a `.npy` of its name is taken for a rounded copy, as `predict` writes them."""
+    folder = files.existing_directory(directory)
+    if prefer_npy:
+        found = files.files_by_stem(folder, (".png",)) | files.files_by_stem(folder, (".npy",))
+    else:
+        found = files.files_by_stem(folder, images.DEPTH_SUFFIXES)
+    if not found:
         raise InputError(f"{directory}: has no .npy or .png files")
     return found

@@ -167,7 +167,7 @@ PROTOCOLS = types.MappingProxyType(
                 max_depth=80.0,
                 scaling=None,
                 split="all",
-                caveat="PMPNet scores all 534 images, those it was fine-tuned on included; this is not a held-out score",
+                caveat="PMPNet scores all 534 images, its fine-tuning images included, so this is not a held-out score",
             ),
         )
     }

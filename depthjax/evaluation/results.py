@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from depthjax.errors import abridge
+from depthjax import files
+from depthjax.errors import InputError, abridge
 from depthjax.evaluation import breakdown, metrics
 
 FORMAT_VERSION = 1
@@ -40,7 +41,8 @@ def bootstrap_interval(values: np.ndarray, scenes: Sequence[str]) -> tuple[np.nd
     return np.quantile([draw @ sums / (draw @ counts) for draw in draws], (0.025, 0.975), axis=0), unit
 
 
-def _table(frames: Sequence[FrameScore]) -> np.ndarray:
+def metric_table(frames: Sequence[FrameScore]) -> np.ndarray:
+    """A row per frame, and a column per metric."""
     return np.array([[frame.metrics[name] for name in metrics.NAMES] for frame in frames])
 
 
@@ -67,11 +69,11 @@ class Result:
     @property
     def metrics(self) -> dict[str, float]:
         """The mean of each metric; empty if no frame had truth."""
-        return dict(zip(metrics.NAMES, _table(self.frames).mean(0).tolist(), strict=True)) if self.frames else {}
+        return dict(zip(metrics.NAMES, metric_table(self.frames).mean(0).tolist(), strict=True)) if self.frames else {}
 
     @functools.cached_property
     def _interval(self) -> tuple[np.ndarray | None, str]:
-        return bootstrap_interval(_table(self.frames), [frame.scene for frame in self.frames])
+        return bootstrap_interval(metric_table(self.frames), [frame.scene for frame in self.frames])
 
     def parts(self, names: Sequence[str]) -> dict[str, dict[str, float]]:
         """The mean abs_rel in each named part, over the images that have it."""
@@ -96,6 +98,24 @@ class Result:
             "edges": self.parts(breakdown.EDGES),
             "frames": [dataclasses.asdict(frame) for frame in self.frames],
         }
+
+    @classmethod
+    def read(cls, path: files.PathLike) -> "Result":
+        """Reads the stored form."""
+        stored = files.read_json(files.location(path))
+        try:
+            files.require_version(path, stored["format_version"], FORMAT_VERSION)
+            frames = [FrameScore(**frame) for frame in stored["frames"]]
+            return cls(
+                stored["protocol"],
+                stored["conditions"],
+                stored["data"],
+                frames,
+                stored["without_truth"],
+                stored["num_missing"],
+            )
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path}: is not a result of depthjax eval --json ({error!r})") from error
 
     def facts(self) -> dict[str, str]:
         """What was scored and how, in words."""

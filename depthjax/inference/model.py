@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from PIL import Image
 
 from depthjax import files, images, runtime
@@ -120,6 +121,27 @@ class DepthModel:
         pixels, exif = decode(image)  # type: ignore[arg-type]
         return self.depth_at_focal(pixels, self.focal(pixels.shape[:2], focal_px, fov_deg, exif))
 
+    def function(self, variables: Any, image: jax.Array, focal_px: ArrayLike) -> jax.Array:
+        """`predict` as a pure function, resizing included, for use inside jit, vmap or grad.
+
+        Args:
+          variables: `self.variables`, or others of that structure.
+          image: `[B, H, W, 3]` or `[H, W, 3]`, with values from 0 to 255, of any type.
+          focal_px: one value, or `[B]`.
+        """
+        self.require_single_image()
+        if image.ndim == 3:
+            return self.function(variables, image[None], focal_px)[0]
+        batch, height, width, _ = image.shape
+        # The placement depends on fx / fy alone, so it does not need the focal length's value.
+        place = self.description.framing.for_prediction((height, width), Camera.centred(1.0, height, width))
+        camera = place.camera(Camera.centred(jnp.asarray(focal_px, jnp.float32), height, width))
+        resized = jax.image.resize(image.astype(jnp.float32), (batch, *place.size, 3), "bilinear")
+        canvas = jnp.pad(resized, [(0, 0), *place.padding(), (0, 0)], mode="edge")
+        camera = Camera(*(jnp.broadcast_to(field, (batch,)) for field in camera))
+        depth = apply(self.module, variables, canvas, camera).depth[:, *place.window]
+        return jax.image.resize(depth, (batch, height, width), "bilinear", antialias=False)
+
     def depth_at_focal(self, pixels: np.ndarray, focal: Focal) -> np.ndarray:
         """`predict` for decoded pixels and a settled focal length."""
         size = pixels.shape[:2]
@@ -129,10 +151,10 @@ class DepthModel:
 def load(
     source: files.PathLike, *, best: bool = False, dtype: str = "auto", model_class: type[nn.Module] | str | None = None
 ) -> DepthModel:
-    """Opens a training run. Nothing stored in it is run as code.
+    """Opens a training run or an exported safetensors file. Nothing stored in it is run as code.
 
     Args:
-      source: the run's directory.
+      source: the run's directory, or the file.
       best: take the checkpoint with the lowest validation abs_rel, not the latest.
       dtype: "auto" is bfloat16 on accelerators and float32 on CPU.
       model_class: needed only for a model of your own: its class, or "file.py:Class".

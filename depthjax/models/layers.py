@@ -19,11 +19,14 @@ small_init = nn.initializers.variance_scaling(1e-3, "fan_in", "uniform")
 default_init = nn.initializers.lecun_uniform()
 
 
-def conv(features: int, size: int | tuple[int, int], dtype: Any, *, stride: int = 1, **options: Any) -> nn.Conv:
+def conv(
+    features: int, size: int | tuple[int, int], dtype: Any, *, stride: int = 1, dilation: int = 1, **options: Any
+) -> nn.Conv:
     """A convolution padded equally on both sides, as PyTorch pads; Flax's "SAME" differs when strided."""
     kernel = (size, size) if isinstance(size, int) else size
     options.setdefault("kernel_init", default_init)
-    return nn.Conv(features, kernel, stride, [(k // 2, k // 2) for k in kernel], dtype=dtype, **options)
+    padding = [(k // 2 * dilation,) * 2 for k in kernel]
+    return nn.Conv(features, kernel, stride, padding, kernel_dilation=dilation, dtype=dtype, **options)
 
 
 def dense(features: int, dtype: Any, **options: Any) -> nn.Dense:
@@ -46,9 +49,9 @@ def metres_per_canonical(camera: ops.Camera, canonical_focal: float) -> jax.Arra
     return over_grid(camera.fx) / canonical_focal
 
 
-def resize_like(x: jax.Array, target: jax.Array) -> jax.Array:
-    """Resizes `x` bilinearly to the height and width of `target`."""
-    return jax.image.resize(x, (x.shape[0], *target.shape[1:3], x.shape[-1]), "bilinear")
+def resize(x: jax.Array, size: tuple[int, ...]) -> jax.Array:
+    """Resizes `x` bilinearly to a height and width."""
+    return jax.image.resize(x, (x.shape[0], *size, x.shape[-1]), "bilinear")
 
 
 def fourier_features(x: jax.Array, octaves: int) -> jax.Array:

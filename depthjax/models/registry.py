@@ -13,9 +13,10 @@ from typing import Any
 import flax.linen as nn
 
 from depthjax.errors import InputError
+from depthjax.models.pmpnet import PMPNet
 from depthjax.models.v2depth import V2Depth
 
-BUILT_IN: dict[str, type[nn.Module]] = {"V2Depth": V2Depth}
+BUILT_IN: dict[str, type[nn.Module]] = {"V2Depth": V2Depth, "PMPNet": PMPNet}
 SUPPLIED = ("name", "parent", "dtype", "axis_name")  # Fields that are not settings.
 FROM_DATA = ("canonical_focal", "depth_range", "virtual_baseline")  # Measured on the training data when None.
 
@@ -28,7 +29,8 @@ def frozen(value: Any) -> Any:
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"depthjax_user_{path.stem}", path)
-    assert spec and spec.loader  # They exist for any name that ends in .py.
+    assert spec  # Both exist for any name that ends in .py.
+    assert spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from depthjax.ops.sampling import interpolation_matrix, mix_rows, precision_for
+from depthjax.ops.sampling import mix_rows, precision_for, shift_matrices
 
 
 def rendering_weights(density: jax.Array, spacing: ArrayLike, *, opaque_end: bool = False) -> jax.Array:
@@ -27,17 +27,6 @@ def volume_render(
     return (weights[..., None] * values).sum(-2).astype(values.dtype), weights
 
 
-def _shift_matrices(shifts: jax.Array, width: int) -> jax.Array:
-    """`[..., W, S, W]`: how sample s of the ray through column x reads a row. All rows share it."""
-    return interpolation_matrix(jnp.arange(width)[:, None] + shifts[..., None, :], width, padding="edge")
-
-
-def sample_shifted(features: jax.Array, shifts: jax.Array) -> jax.Array:
-    """`features` `[..., H, W, C]` at column x + shift, for each of `shifts` `[..., S]`: `[..., H, W, S, C]`."""
-    matrices = _shift_matrices(shifts, features.shape[-2]).astype(features.dtype)
-    return jnp.einsum("...xsu,...yuc->...yxsc", matrices, features, precision=precision_for(features))
-
-
 def render_rows(features: jax.Array, weights: jax.Array, shifts: jax.Array) -> jax.Array:
     """Renders the other view of a rectified pair from the reference view's `features` `[..., H, W, C]`.
 
@@ -45,5 +34,5 @@ def render_rows(features: jax.Array, weights: jax.Array, shifts: jax.Array) -> j
     `weights` are `[..., H, W, S]` and `shifts` `[..., S]`. Summing the hat matrices first means that the
     samples' features are never stored.
     """
-    matrices = _shift_matrices(shifts, features.shape[-2])
+    matrices = shift_matrices(shifts, features.shape[-2])
     return mix_rows(jnp.einsum("...yxs,...xsu->...yxu", weights, matrices, precision=precision_for(features)), features)

@@ -76,3 +76,14 @@ def sample_rows(image: jax.Array, x: jax.Array, *, padding: Padding = "zeros") -
     There is no gather, and no scatter in the gradient. The matrix has H * N * W entries, so this is for feature maps.
     """
     return mix_rows(interpolation_matrix(x, image.shape[-2], padding=padding), image)
+
+
+def shift_matrices(shifts: jax.Array, width: int) -> jax.Array:
+    """`[..., W, S, W]`: the hat weights that read column x + shifts[s] of any row, clamped to its edge."""
+    return interpolation_matrix(jnp.arange(width)[:, None] + shifts[..., None, :], width, padding="edge")
+
+
+def sample_shifted(features: jax.Array, shifts: jax.Array) -> jax.Array:
+    """`features` `[..., H, W, C]` at column x + shift, for each of `shifts` `[..., S]`: `[..., H, W, S, C]`."""
+    matrices = shift_matrices(shifts, features.shape[-2]).astype(features.dtype)
+    return jnp.einsum("...xsu,...yuc->...yxsc", matrices, features, precision=precision_for(features))

@@ -1,10 +1,12 @@
-"""Resampling another view into the reference view, and the cost of the match (V2Depth, Eq. 5)."""
+"""Resampling another view into the reference view, and the cost of a match (V2Depth, Eq. 5; PMPNet, Eq. 1)."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from depthjax.ops.cameras import NEAREST_Z, Camera, Pose
-from depthjax.ops.sampling import bilinear_sample, sample_rows, within
+from depthjax.ops.sampling import bilinear_sample, precision_for, sample_rows, shift_matrices, within
 
 
 def warp(
@@ -42,3 +44,18 @@ def cost_map(reference: jax.Array, warped: jax.Array, *, per_channel: bool = Fal
     total = squared.sum(-1, keepdims=True)
     # The root has no finite gradient at a perfect match, so it never sees one.
     return jnp.where(total == 0, 0.0, jnp.sqrt(jnp.where(total == 0, 1.0, total)))
+
+
+def correlation_volume(reference: jax.Array, other: jax.Array, shifts: int | jax.Array) -> jax.Array:
+    """`[..., H, W, S]`: the mean over channels of `reference` at column x times `other` at x - shift.
+
+    Both are `[..., H, W, C]`. `shifts` is `[S]` in pixels, whole or not, or a count for 0, 1, ... A column past
+    the edge is clamped to it. The result is float32.
+    """
+    if reference.shape != other.shape:
+        raise ValueError(f"both feature maps must have one shape, not {reference.shape} and {other.shape}")
+    shifts = jnp.arange(shifts) if isinstance(shifts, int) else jnp.asarray(shifts)
+    options: dict[str, Any] = {"precision": precision_for(other), "preferred_element_type": jnp.float32}
+    # Interpolation is linear, so it can follow the product, and the shifted features are never stored.
+    pairs = jnp.einsum("...xc,...uc->...xu", reference, other, **options) / reference.shape[-1]
+    return jnp.einsum("...xu,xsu->...xs", pairs, shift_matrices(-shifts, other.shape[-2]), **options)

@@ -1,17 +1,53 @@
-"""Reading a trained model from wherever it is stored."""
+"""A trained model's two stored forms: a run's directory, and one safetensors file with its description inside."""
 
+import dataclasses
+import json
 from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import traverse_util
 
 from depthjax import files
 from depthjax.errors import InputError
-from depthjax.storage import checkpoints
 from depthjax.storage.description import Description
+
+_KEY = "depthjax"
+
+
+def to_safetensors(description: Description, variables: dict[str, Any]) -> bytes:
+    """The file's bytes. It is meant to be shared, so it keeps the model's settings and none of the run's paths."""
+    model = description.model | {"name": description.model["name"].replace("\\", "/").rpartition("/")[2]}
+    config = {key: value for key, value in description.config.items() if key not in ("init_from", "backbone_weights")}
+    data = {key: value for key, value in config["data"].items() if key not in ("sources", "split_dir")}
+    config |= {"data": data, "model": config["model"] | {"name": model["name"]}}
+    stored = dataclasses.replace(description, config=config, model=model).to_json()
+    flat = {name: np.asarray(x, order="C") for name, x in traverse_util.flatten_dict(variables, sep="/").items()}
+    return safetensors.numpy.save(flat, {_KEY: json.dumps(stored)})
+
+
+def _read_file(path: files.PathLike) -> tuple[Description, dict[str, Any]]:
+    try:
+        with safetensors.safe_open(files.location(path), "numpy") as file:
+            if _KEY not in (file.metadata() or {}):
+                raise InputError(f"{path}: is a safetensors file, but not one from depthjax export")
+            description = Description.from_json(json.loads(file.metadata()[_KEY]), path)
+            flat = {name: file.get_tensor(name) for name in file.offset_keys()}
+    except (OSError, safetensors.SafetensorError, json.JSONDecodeError) as error:
+        raise InputError(f"{path}: is neither a run's directory nor a readable safetensors file: {error}") from error
+    return description, traverse_util.unflatten_dict(flat, sep="/")
 
 
 def read(source: files.PathLike, *, best: bool = False) -> tuple[Description, dict[str, Any]]:
-    """The description and Flax variables of a run's latest or best checkpoint."""
+    """The description and Flax variables of an exported file, or of a run's latest or best checkpoint."""
+    path = files.location(source)
+    if path.exists() and not path.is_dir():
+        return _read_file(source)
     description = Description.of_run(source)
-    directory = files.location(source) / (checkpoints.BEST if best else checkpoints.LATEST)
+    from depthjax.storage import checkpoints  # Orbax takes half a second to import, and a file does not need it.
+
+    directory = path / (checkpoints.BEST if best else checkpoints.LATEST)
     if not (steps := checkpoints.steps(directory)):
         cause = "no best checkpoint, which needs validation frames" if best else "no checkpoint yet"
         raise InputError(f"{source}: has {cause}")

@@ -32,9 +32,16 @@ _RULES: dict[str, tuple[Callable[[Any], bool], tuple[str, ...]]] = {
             *("num_steps", "batch_size", "accumulate", "log_every", "checkpoint_every", "keep_checkpoints"),
             *("max_skipped_steps", "validation.every", "validation.max_frames", "optimizer.learning_rate"),
             *("optimizer.decay_factor", "model.canonical_focal", "model.virtual_baseline"),
+            *(
+                f"model.{name}"
+                for name in ("encoder_width", "features", "hidden", "ray_samples", "iterations", "shifts")
+            ),
         ),
     ),
-    "zero or more": (lambda value: value >= 0, ("optimizer.clip_norm", "loss.gamma", "data.pixel_aspect")),
+    "zero or more": (
+        lambda value: value >= 0,
+        ("optimizer.clip_norm", "loss.gamma", "data.pixel_aspect", "data.max_depth"),
+    ),
     "at least 0 and below 1": (
         lambda value: 0 <= value < 1,
         ("optimizer.warmup", "optimizer.b1", "optimizer.b2", "augment.colour"),
@@ -73,6 +80,8 @@ def check_config(config: ConfigDict, device_count: int) -> None:
             f"batch_size {config.batch_size} does not divide among {device_count} devices and {config.accumulate} "
             f"micro-batches (accumulate); make it a multiple of {device_count * config.accumulate}"
         )
+    if config.data.split.partition(":")[0] in ("test", "all", "validation", "val"):
+        raise InputError(f"data.split is {config.data.split!r}, and training never uses held-out frames")
     if not config.data.sources:
         raise InputError("there is no data to train on; give --data DATASET:SOURCE")
     if config.data.weights and len(config.data.weights) != len(config.data.sources):

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from depthjax.data import Dataset, Example, Frame, load_example, open_dataset
-from depthjax.data.batches import TrainingSet, to_row
-from depthjax.data.splits import OWN_VALIDATION, training_and_validation
+from depthjax.data import Dataset, Example, Frame, Split, load_example, open_dataset
+from depthjax.data.batches import to_row
+from depthjax.data.splits import evenly, named_split, training_and_validation
 from depthjax.errors import InputError, abridge
 from depthjax.framing import Framing
 from depthjax.threads import ordered_map
@@ -21,16 +21,12 @@ _SURVEYED = 32  # frames of each dataset
 _DEPTH_PER_BASELINE = 25  # Without stereo, the virtual view has about KITTI's proportions.
 
 
-def evenly(frames: Sequence[Frame], count: int) -> list[Frame]:
-    """At most `count` frames, spread over all of them."""
-    return [frames[i] for i in np.linspace(0, len(frames) - 1, min(count, len(frames))).astype(int)]
-
-
 @dataclasses.dataclass(frozen=True)
 class Part:
     """One dataset's share of a run. It never includes a test split."""
 
     dataset: Dataset
+    split: Split  # all that training and validation are drawn from
     truth_type: str
     training: Sequence[Frame]
     validation: Sequence[Frame]
@@ -39,14 +35,17 @@ class Part:
     def of(cls, dataset: Dataset, data: ConfigDict) -> "Part":
         """Holds out validation frames, and drops training frames that lack the truth."""
         truth_type = dataset.truth_type(data.truth_type if len(dataset.truth_types) > 1 else None)
-        frames, held = training_and_validation(dataset) if data.validation else (dataset.split("train").frames, [])
+        split = named_split(dataset, data.split)
+        frames, held = training_and_validation(dataset, data.split) if data.validation else (split.frames, [])
+        if truth_type in ("scanner_x", "ray_length"):
+            raise InputError(f"data.truth_type is {truth_type}, which is for scoring; models learn camera z")
         if not (training := [frame for frame in frames if truth_type in frame.truths]):
             raise InputError(f"{dataset.source}: no training frame has truth ({dataset.truth_types[truth_type]})")
-        return cls(dataset, truth_type, training, held)
+        return cls(dataset, split, truth_type, training, held)
 
     def report(self, second_view: str | None) -> None:
         """Says what was found, and what was not."""
-        split = self.dataset.split("train")
+        split = self.split
         views = (
             f", {sum(second_view in f.views for f in self.training)} with a {second_view} view" if second_view else ""
         )
@@ -64,25 +63,24 @@ class Part:
 def open_parts(data: ConfigDict) -> list[Part]:
     """Lists every source of a config's `data` section."""
     parts = [Part.of(open_dataset(spec, data.split_dir or None), data) for spec in data.sources]
+    if {"kitti", "kitti_stereo"} <= {part.dataset.name for part in parts}:
+        raise InputError("kitti_stereo has frames of kitti's test drives, so training on both would spoil the test")
     if data.truth_type and all(part.truth_type != data.truth_type for part in parts):
         parts[0].dataset.truth_type(data.truth_type)  # Raises, and lists the types.
     return parts
 
 
-def as_shards(part: Part, data: ConfigDict, second_view: str | None) -> Part:
-    """The same frames, read from TFDS shards, which are written to the cache if the source is not prepared."""
+def as_shards(part: Part, second_view: str | None) -> Part:
+    """The same training frames, read from TFDS shards, which are written to the cache if the source is not prepared."""
     if part.dataset.prepared:
         return part
     from depthjax.data.builder import prepare
 
-    shards = prepare(part.dataset, views=[second_view] if second_view else [], only=("train", *OWN_VALIDATION))
-    log.info(f"{part.dataset.name}: reading TFDS shards in {shards.source}")
-    return Part.of(shards, data)
-
-
-def training_set(parts: Sequence[Part], framing: Framing, second_view: str | None) -> TrainingSet:
-    """All parts' training frames, end to end."""
-    return TrainingSet([(frame, part.truth_type) for part in parts for frame in part.training], framing, second_view)
+    frames = [dataclasses.replace(f, truths={part.truth_type: f.truths[part.truth_type]}) for f in part.training]
+    needed = dataclasses.replace(part.dataset, splits={"train": lambda: Split(frames, len(frames))})
+    shards = prepare(needed, views=[second_view] if second_view else [])
+    log.info(f"{shards.name}: reading TFDS shards in {shards.source}")
+    return dataclasses.replace(part, training=shards.split("train").frames)
 
 
 def digest(parts: Sequence[Part]) -> str:
@@ -110,7 +108,11 @@ class Survey:
         height, width = config.data.image_size
         aspects = ordered_map(lambda pair: _filling_aspect(load_example(pair[0]), height, width), sample)
         framing = Framing(height, width, config.data.pixel_aspect or float(np.median(list(aspects))))
-        rows = list(ordered_map(lambda pair: to_row(load_example(*pair), framing, with_view=False), sample))
+        rows = list(
+            ordered_map(
+                lambda pair: to_row(load_example(*pair), framing, config.data.max_depth, with_view=False), sample
+            )
+        )
         focal = float(np.median([row.camera.fx for row in rows]))
         metric = any(frame.metric for part in parts for frame in part.training)
         # Depth of unknown scale says nothing about the range of a model that is metric.

@@ -20,7 +20,7 @@ from depthjax.training.placement import placement
 from depthjax.training.plan import Plan
 from depthjax.training.state import State
 from depthjax.training.step import Inputs, Outcome
-from depthjax.training.workdir import Saver, locked
+from depthjax.training.workdir import Saver
 
 log = logging.getLogger(__name__)
 _IN_FLIGHT = 2  # Steps queued on the devices while the host reads an earlier one's outcome.
@@ -96,7 +96,10 @@ class _Trainer:
     def run(self, state: State, batches: Iterator[Batch]) -> int:
         """Returns the last step done."""
         config = self.config
-        train_step, state = self.devices.map(self.plan.step()), self.devices.replicate(state)
+        train_step, state = (
+            self.devices.map(self.plan.step(unroll=runtime.unrolls_loops())),
+            self.devices.replicate(state),
+        )
         first_row = hosts.own_rows(config.batch_size).start
         pending: collections.deque[tuple[int, Outcome]] = collections.deque()
         stopping = False
@@ -136,7 +139,7 @@ def train(config: ConfigDict, workdir: files.PathLike) -> int:
     hosts.together(lambda: parts.extend(corpus.open_parts(config.data)))
     with contextlib.ExitStack() as stack:
         stack.enter_context(memory_advice())
-        hosts.on_first(lambda: stack.enter_context(locked(directory)))
+        hosts.on_first(lambda: stack.enter_context(files.locked(directory, wait=False)))
         plan = startup.settle(config, parts, directory)
         state = startup.starting_state(plan, directory)
         if (start := int(state.step)) >= config.num_steps:

@@ -79,13 +79,14 @@ class Plan:
         """The second view that the model asks for."""
         return registry.second_view(self.module())
 
-    def step(self) -> Step:
-        """One device's step. On CPU, convolution gradients inside a rolled loop are over ten times slower."""
-        return make_step(self.module(AXIS), self.config, unroll=jax.default_backend() == "cpu")
+    def step(self, *, unroll: bool) -> Step:
+        """One device's step."""
+        return make_step(self.module(AXIS), self.config, unroll=unroll)
 
-    def training_set(self) -> TrainingSet:
-        """The frames, at the training size."""
-        data = corpus.training_set(self.parts, self.description.framing, self.second_view)
+    def training_set(self, parts: Sequence[corpus.Part] = ()) -> TrainingSet:
+        """The frames of `parts`, by default the run's own, at the training size."""
+        frames = [(frame, part.truth_type) for part in parts or self.parts for frame in part.training]
+        data = TrainingSet(frames, self.description.framing, self.second_view, self.config.data.max_depth)
         if data.second_view == "next" and not any("next" in frame.views for frame, _ in data.frames):
             raise InputError("the model needs each image's next frame, and the data has none; see prepare --views")
         return data
@@ -102,6 +103,5 @@ class Plan:
             return memory_batches(data, lambda step: sampler.indices(step)[rows], start)
         from depthjax.data.tf_pipeline import tf_batches
 
-        parts = [corpus.as_shards(part, self.config.data, self.second_view) for part in self.parts]
-        data = corpus.training_set(parts, data.framing, data.second_view)
+        data = self.training_set([corpus.as_shards(part, self.second_view) for part in self.parts])
         return tf_batches(data, lambda step: sampler.indices(step)[rows], start)

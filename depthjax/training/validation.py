@@ -8,12 +8,15 @@ from ml_collections import ConfigDict
 
 from depthjax import pictures
 from depthjax.data import Split, load_example
+from depthjax.data.splits import evenly
+from depthjax.errors import InputError
 from depthjax.evaluation import evaluator, protocols
 from depthjax.evaluation.metrics import NAMES
-from depthjax.inference import DepthModel
+from depthjax.inference import DepthModel, internal_pictures
+from depthjax.models import registry
 from depthjax.resizing import resize_image, resize_truth
 from depthjax.training import hosts
-from depthjax.training.corpus import Part, evenly
+from depthjax.training.corpus import Part
 
 _PICTURED = 4
 
@@ -33,6 +36,17 @@ def _evaluation(part: Part, model: DepthModel, settings: ConfigDict) -> evaluato
     return evaluator.of_model(model, part.dataset, Split(frames, len(frames)), protocol, truth_type) if frames else None
 
 
+def check_protocol(parts: Sequence[Part], settings: ConfigDict) -> None:
+    """Raises now if the protocol does not fit the data, and not hours into the run."""
+    for part in parts:
+        for frame in [frame for frame in part.validation if part.truth_type in frame.truths][:1]:
+            shape = frame.truths[part.truth_type].load().shape
+            try:
+                protocols.named(settings.protocol).window(shape)
+            except InputError as error:
+                raise InputError(f"{part.dataset.source}: {error}; set --config.validation.protocol=plain") from error
+
+
 def validate(model: DepthModel, parts: Sequence[Part], settings: ConfigDict) -> dict[str, float]:
     """The mean metrics over all datasets' validation frames. Each host scores its share, and each frame counts once."""
 
@@ -50,13 +64,18 @@ def validate(model: DepthModel, parts: Sequence[Part], settings: ConfigDict) -> 
 
 
 def depth_pictures(model: DepthModel, parts: Sequence[Part]) -> dict[str, np.ndarray]:
-    """Image, truth and prediction for a few validation frames, or training frames if none is held out."""
-    rows = []
+    """Image, truth and prediction for a few frames, held out if any are, and the model's internals on the first."""
+    rows, inside = [], None
     for part in parts:
         usable = [frame for frame in part.validation or part.training if model.required_view in (None, *frame.views)]
         for frame in evenly(usable, _PICTURED):
-            example = load_example(frame, part.truth_type, model.required_view)
-            depth = model.network_depth(example.image, example.camera, example.view)
+            example = load_example(frame, part.truth_type, registry.second_view(model.module))
+            depth = model.network_depth(example.image, example.camera, example.view if model.required_view else None)
             truth = np.zeros_like(depth) if example.depth is None else resize_truth(example.depth, depth.shape)
             rows.append((resize_image(example.image, depth.shape), truth, depth))
-    return {"depth": pictures.comparison(rows, model.description.depth_range, model.description.unit)} if rows else {}
+            inside = inside or example
+    if inside is None:
+        return {}
+    drawn = internal_pictures(model, inside.image, inside.camera, inside.view)
+    overview = pictures.comparison(rows, model.description.depth_range, model.description.unit)
+    return {"depth_pictures": overview} | {f"inside/{name}": picture for name, picture in drawn.items()}

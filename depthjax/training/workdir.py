@@ -1,38 +1,15 @@
-"""A run's directory: one run at a time, nothing overwritten by mistake, and always a checkpoint to go back to."""
+"""A run's checkpoints: always a sound one to go back to, and the best beside the latest."""
 
 import contextlib
 import logging
-from collections.abc import Iterator
 from typing import Any
 
-import filelock
 from etils import epath
 
-from depthjax import files
 from depthjax.errors import InputError
 from depthjax.storage import checkpoints
 
 log = logging.getLogger(__name__)
-
-
-@contextlib.contextmanager
-def locked(workdir: epath.Path) -> Iterator[None]:
-    """Holds the directory. The system releases the lock when a process dies, so none goes stale."""
-    if not files.is_local(workdir):  # Buckets have no locks.
-        yield
-        return
-    lock = filelock.FileLock(workdir / ".lock")
-    try:
-        workdir.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"{workdir}: another run is training here; wait for it, or choose another --workdir") from None
-    except OSError as error:
-        raise InputError(f"{workdir}: cannot be used as the work directory: {error.strerror or error}") from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def newest_sound(directory: epath.Path, names: list[str]) -> tuple[int, dict[str, Any], dict[str, Any]] | None:

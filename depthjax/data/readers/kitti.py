@@ -8,7 +8,7 @@ import numpy as np
 
 from depthjax import files
 from depthjax.data.calibration import Calibration
-from depthjax.data.frames import Asset, Dataset, Frame, Split, ViewAsset
+from depthjax.data.frames import Asset, Dataset, Frame, Split, ViewAsset, lazy_splits
 from depthjax.data.split_lists import PublishedList, read_rows
 from depthjax.errors import InputError
 
@@ -45,7 +45,7 @@ def project_scan(path: Path, cameras: Calibration, scanner: Calibration, *, scan
     u, v, z = (
         rectify @ scanner.matrix("R", 3, 3) @ points.T + (rectify @ scanner.matrix("T", 3) + projection[:, 3])[:, None]
     )
-    width, height = cameras.matrix("S_rect_02", 2).astype(int)
+    height, width = cameras.size("S_rect_02")
     with np.errstate(divide="ignore", invalid="ignore"):
         # The published truth subtracts one, after KITTI's MATLAB kit.
         columns, rows = np.round(u / z) - 1, np.round(v / z) - 1
@@ -72,8 +72,7 @@ class _Layout:
         self._calibration = functools.cache(self._read_calibration)
 
     def _list(self, drive: str, folder: str, suffixes: tuple[str, ...]) -> dict[str, Path]:
-        roots = self._drives.get(drive, [])
-        return {stem: path for root in roots for stem, path in files.files_by_stem(root / folder, suffixes).items()}
+        return files.merged_by_stem([root / folder for root in self._drives.get(drive, [])], suffixes)
 
     def _read_calibration(self, date: str, name: str) -> Calibration:
         if date not in self.dates or not (self.dates[date] / name).is_file():
@@ -102,7 +101,8 @@ class _Layout:
             views["right"] = ViewAsset.stereo(Asset.image(right), cameras.kitti_baseline())
         if following := find("image_02/data", ".png", ".jpg", offset=1):
             views["next"] = ViewAsset(Asset.image(following), None)
-        return Frame(f"{drive}_{number:010d}", drive, cameras.camera("P_rect_02"), Asset.image(left), truths, views)
+        camera, size = cameras.camera("P_rect_02"), cameras.size("S_rect_02")
+        return Frame(f"{drive}_{number:010d}", drive, camera, Asset.image(left), truths, views, size=size)
 
 
 def read(source: str, split_dir: Path | None) -> Dataset:
@@ -123,5 +123,5 @@ def read(source: str, split_dir: Path | None) -> Dataset:
         return Split([frame for _, frame in sorted(listed.items()) if frame], len(listed), advice if lacking else "")
 
     settings = tuple(path for folder in layout.dates.values() for path in sorted(folder.glob("calib_*.txt")))
-    splits = {name: functools.cache(functools.partial(split, name)) for name in LISTS}
+    splits = lazy_splits(split, LISTS)
     return Dataset("kitti", source, splits, TRUTH_TYPES, settings=settings)

@@ -8,7 +8,7 @@ import numpy as np
 
 from depthjax import images
 from depthjax.data import streets
-from depthjax.data.frames import DEPTH, Asset, Dataset, Frame, Split, ViewAsset
+from depthjax.data.frames import DEPTH, Asset, Dataset, Frame, Split, ViewAsset, lazy_splits
 from depthjax.errors import InputError
 from depthjax.ops import Camera, Pose
 
@@ -63,7 +63,8 @@ class Settings:
 
 
 @functools.lru_cache(32)  # The image and its depth come from one rendering.
-def _render(settings: Settings, split: str, index: int, frame: int, baseline: float) -> tuple[np.ndarray, np.ndarray]:
+def render(settings: Settings, split: str, index: int, frame: int, baseline: float) -> tuple[np.ndarray, np.ndarray]:
+    """A scene's image and depth in frame 0 or 1, from `baseline` metres to the right."""
     street = streets.random_street(*settings.path(split, index))
     return streets.render(street, settings.camera, (settings.height, settings.width), frame=frame, baseline=baseline)
 
@@ -72,7 +73,7 @@ def _frame(settings: Settings, split: str, index: int) -> Frame:
     name = f"{split}_{index:06d}"
 
     def asset(part: int, frame: int = 0, baseline: float = 0.0) -> Asset:
-        return Asset(f"{name} of {settings}", lambda: _render(settings, split, index, frame, baseline)[part])
+        return Asset(f"{name} of {settings}", lambda: render(settings, split, index, frame, baseline)[part])
 
     now, later = settings.path(split, index)[1]
     rotation = later.rotation @ now.rotation.T
@@ -92,5 +93,5 @@ def read(source: str, split_dir: Path | None) -> Dataset:
         count = getattr(settings, name)
         return Split([_frame(settings, name, index) for index in range(count)], count)
 
-    splits = {name: functools.cache(functools.partial(split, name)) for name in _SPLITS}
+    splits = lazy_splits(split, _SPLITS)
     return Dataset("synthetic", f"synthetic:{source}", splits, {DEPTH: "exact camera z"})

@@ -59,6 +59,7 @@ class V2Depth(nn.Module):
     view_loss: str = "contrastive"  # or "mse"
     view_loss_weight: float = 0.1
     temperature: float = 0.1
+    remat: bool = False  # recompute activations in the backward pass, to save memory
     dtype: Any = jnp.float32
     axis_name: str | None = None
 
@@ -77,7 +78,12 @@ class V2Depth(nn.Module):
         middle = math.sqrt(math.prod(self.depth_range))
         scale = metres_per_canonical(camera, self.canonical_focal)
         encoder = functools.partial(
-            Encoder, width=self.encoder_width, blocks=self.encoder_blocks, dtype=self.dtype, axis_name=self.axis_name
+            Encoder,
+            width=self.encoder_width,
+            blocks=self.encoder_blocks,
+            remat=self.remat,
+            dtype=self.dtype,
+            axis_name=self.axis_name,
         )
         upsampler = functools.partial(ConvexUpsampler, self.hidden, STRIDE, self.dtype)
 
@@ -98,7 +104,8 @@ class V2Depth(nn.Module):
         extras: dict[str, Any] = {"reference_features": reference}
         if self.stages:
             match = (self._next_frame if self.temporal else self._virtual_view)(reference, second, camera, view, train)
-            refiner = Refiner(self.hidden, self.hidden // 2, self.attention, self.dtype, name="refiner")
+            refiner_class: Any = nn.remat(Refiner) if self.remat else Refiner
+            refiner = refiner_class(self.hidden, self.hidden // 2, self.attention, self.dtype, name="refiner")
             context_features = encoder(2 * self.hidden, name="context_net")(x, train=train)
             state, context = refiner.start(context_features, match.translation / self.virtual_baseline)
             upsample = upsampler(name="upsampler")
@@ -129,7 +136,7 @@ class V2Depth(nn.Module):
     def _virtual_view(
         self, reference: jax.Array, real: jax.Array | None, camera: ops.Camera, view: View | None, train: bool
     ) -> _Match:
-        baseline = jnp.full(len(reference), self.virtual_baseline)
+        baseline = jnp.full(reference.shape[0], self.virtual_baseline)
         if view is not None and train:
             # Simulate the view that the loss can compare with. Outside training the pose is the model's constant.
             baseline = jnp.where(view.present, view.pose.baseline, baseline)

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from depthjax import ops
 from depthjax.models.interface import SAMPLING_RNG
 from depthjax.models.layers import dense, fourier_features, position_features, small_init
-from depthjax.ops.rendering import sample_shifted
-from depthjax.ops.sampling import within
+from depthjax.ops.sampling import sample_shifted, within
 
 
 class Simulation(NamedTuple):

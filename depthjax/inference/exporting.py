@@ -1,0 +1,93 @@
+"""Exporting the very function that predicts, with a check that the file computes the same."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import jax
+import numpy as np
+
+from depthjax import files, images
+from depthjax.data import open_dataset
+from depthjax.errors import InputError, require_choice
+from depthjax.inference.model import DepthModel, load
+from depthjax.resizing import Size, resize_image
+from depthjax.storage import weights
+
+TOLERANCE = 1e-3  # The largest relative difference at any pixel.
+Run = Callable[[np.ndarray, np.ndarray], Any]  # (uint8 images [B, H, W, 3], float32 focal_px [B]) -> depth [B, H, W]
+
+
+def _safetensors(model: DepthModel, size: Size) -> tuple[bytes, Run]:
+    content = weights.to_safetensors(model.description, jax.device_get(model.variables))
+    with TemporaryDirectory() as folder:
+        (path := Path(folder) / "model.safetensors").write_bytes(content)
+        loaded = load(path, dtype="float32", model_class=type(model.module))
+    return content, lambda *inputs: jax.jit(loaded.function)(loaded.variables, *inputs)
+
+
+def _closed(model: DepthModel) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    variables = jax.device_get(model.variables)
+    return lambda image, focal_px: model.function(variables, image, focal_px)
+
+
+def _stablehlo(model: DepthModel, size: Size) -> tuple[bytes, Run]:
+    (batch,) = jax.export.symbolic_shape("batch")
+    specs = jax.ShapeDtypeStruct((batch, *size, 3), np.uint8), jax.ShapeDtypeStruct((batch,), np.float32)
+    content = jax.export.export(jax.jit(_closed(model)), platforms=("cpu", "cuda", "tpu"))(*specs).serialize()
+    return bytes(content), jax.export.deserialize(content).call
+
+
+def _onnx(model: DepthModel, size: Size) -> tuple[bytes, Run]:
+    try:
+        import jax2onnx
+        import onnxruntime
+    except ImportError as error:
+        raise InputError(
+            f"ONNX export needs the onnx extra ({error}). It holds back JAX and Orbax, so give it an environment of "
+            "its own, and convert an exported safetensors file there."
+        ) from error
+    specs = [jax.ShapeDtypeStruct(("batch", *size, 3), np.uint8), jax.ShapeDtypeStruct(("batch",), np.float32)]
+    graph = jax2onnx.to_onnx(_closed(model), specs, input_names=["image", "focal_px"], output_names=["depth"])
+    units = "metres" if model.metric else "relative"
+    graph.metadata_props.add(key="depthjax", value=json.dumps({"format_version": 1, "units": units}))
+    content = graph.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, lambda image, focal_px: session.run(None, {"image": image, "focal_px": focal_px})[0]
+
+
+_EXPORTERS = {"safetensors": _safetensors, "stablehlo": _stablehlo, "onnx": _onnx}
+
+
+def natural_size(model: DepthModel) -> Size:
+    """The smallest image with square pixels that fills the network's input."""
+    framing = model.description.framing
+    stretch = framing.pixel_aspect
+    return round(framing.height / min(stretch, 1)), round(framing.width * max(stretch, 1))
+
+
+def export(model: DepthModel, kind: str, out: files.PathLike, *, size: Size | None = None) -> float:
+    """Writes `model` as "safetensors", "stablehlo" or "onnx", and returns its largest relative difference.
+
+    The last two take uint8 images `[B, *size, 3]` and their focal lengths `[B]`, and give depth `[B, *size]`. The
+    model must be loaded in float32. Nothing is written unless the export agrees with it to `TOLERANCE`.
+    """
+    require_choice("the format", kind, _EXPORTERS)
+    model.require_single_image()
+    size = size or natural_size(model)
+    images.require_size("the export's input", *size)
+    scenes = open_dataset("synthetic:train=2").split("train").frames
+    pixels = np.stack([resize_image(frame.image.load(), size) for frame in scenes])
+    focal_px = model.focal(size, None, None).pixels * np.array([1.0, 1.3], np.float32)
+    with jax.default_matmul_precision("float32"):  # A GPU would otherwise round float32 products to ten bits.
+        expected = np.asarray(jax.jit(model.function)(model.variables, pixels, focal_px))
+        content, run = _EXPORTERS[kind](model, size)
+        difference = float(np.max(np.abs(np.asarray(run(pixels, focal_px)) / expected - 1)))
+    if not difference <= TOLERANCE:
+        raise InputError(
+            f"{out}: not written, as it differs from the model by {difference:.2g}; the limit is {TOLERANCE}"
+        )
+    files.write_whole(out, content)
+    return difference

@@ -1,0 +1,180 @@
+"""Files, folders and video in, and depth files out.
+
+Each image is decoded, predicted and written on one of several threads, so those three overlap.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from depthjax import files
+from depthjax.errors import InputError, require_choice
+from depthjax.inference import naming
+from depthjax.inference.focal import Focal
+from depthjax.inference.model import DepthModel, decode
+from depthjax.inference.outputs import Prediction
+from depthjax.inference.scale import Known, fit_scale
+from depthjax.ops import Camera
+from depthjax.threads import WORKERS, ordered_map
+
+log = logging.getLogger(__name__)
+FORMAT_VERSION = 1  # of the JSON record
+_MOST_WORKERS = min(WORKERS, 8)  # Each holds several full-size arrays.
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What became of one input."""
+
+    source: Path
+    stem: str  # of its outputs
+    record: dict[str, Any] | None = None  # the content of its JSON file
+    error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    model: DepthModel
+    out: Path
+    formats: Sequence[str]
+    focal_px: float | None
+    fov_deg: float | None
+    known: Sequence[Known]
+    png_scale: float
+
+    def predict(self, pixels: np.ndarray, focal: Focal, scale: float | None) -> tuple[Prediction, float]:
+        """The prediction, and the factor applied to it, which is fitted here if `scale` is None."""
+        description, depth = self.model.description, self.model.depth_at_focal(pixels, focal)
+        if not np.isfinite(depth).all():
+            raise InputError("the model's output is not finite")
+        scale = scale or (fit_scale(depth, self.known) if self.known else 1.0)
+        depth *= scale
+        # Depth follows the focal length, so the range that it usually takes does too.
+        zoom = scale * focal.pixels / self.model.focal(depth.shape, None, None).pixels
+        near, far = (zoom * bound for bound in description.depth_range)
+        camera, unit = Camera.centred(focal.pixels, *depth.shape), "m" if self.known else description.unit
+        return Prediction(pixels, depth, camera, unit, (near, far), description.unsupervised_top), scale
+
+    def begin(
+        self, path: Path, claim: tuple[str, list[str]], pixels: np.ndarray, exif: float | None
+    ) -> tuple[Prediction, Focal, dict[str, Any]]:
+        """Predicts an input's first frame, and writes its record, which claims the outputs' names."""
+        stem, earlier = claim
+        try:
+            focal = self.model.focal(pixels.shape[:2], self.focal_px, self.fov_deg, exif)
+            prediction, scale = self.predict(pixels, focal, None)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+        record = {
+            "format_version": FORMAT_VERSION,
+            "input": str(path.resolve()),
+            "outputs": sorted({*earlier, *naming.output_names(path, stem, self.formats)}),
+            "units": "metres" if prediction.unit == "m" else "relative",
+            "quantity": "camera z",
+            "height": pixels.shape[0],
+            "width": pixels.shape[1],
+            "intrinsics": prediction.camera._asdict(),
+            "focal_source": focal.source,
+            "scale": scale,
+            "scale_source": "known_depths" if self.known else "focal_length",
+            "preview_range": prediction.colour_range,
+        }
+        if "png" in self.formats:
+            record |= {"png_scale": self.png_scale, "png_saturated_pixels": prediction.beyond_png(self.png_scale)}
+        files.write_json(self.out / (stem + naming.RECORD), record)
+        return prediction, focal, record
+
+    def write(self, prediction: Prediction, base: Path, formats: Sequence[str]) -> None:
+        for kind in formats:
+            files.write_whole(f"{base}{naming.ENDINGS[kind]}", prediction.encode(kind, self.png_scale))
+
+    def image(self, path: Path, claim: tuple[str, list[str]]) -> dict[str, Any]:
+        prediction, _, record = self.begin(path, claim, *decode(path))
+        self.write(prediction, self.out / claim[0], self.formats)
+        return record
+
+    def video(self, path: Path, claim: tuple[str, list[str]]) -> dict[str, Any]:
+        from depthjax.inference import video
+
+        with contextlib.ExitStack() as stack:
+            reader = stack.enter_context(contextlib.closing(video.Reader(path)))
+            frames = iter(reader)
+            if (first := next(frames, None)) is None:
+                raise InputError(f"{path}: has no frame that can be decoded")
+            _, focal, record = self.begin(path, claim, first, None)
+            writer = video.Writer(self.out / (claim[0] + naming.VIDEO_PREVIEW), reader.rate)
+            stack.callback(writer.close)
+
+            def one(item: tuple[int, np.ndarray]) -> tuple[np.ndarray | None, int]:
+                prediction, _ = self.predict(item[1], focal, record["scale"])
+                base = self.out / (claim[0] + naming.VIDEO_FRAMES) / f"{item[0]:06d}"
+                self.write(prediction, base, [kind for kind in self.formats if kind != "preview"])
+                saturated = prediction.beyond_png(self.png_scale) if "png" in self.formats else 0
+                return prediction.preview() if "preview" in self.formats else None, saturated
+
+            done = ordered_map(one, enumerate(itertools.chain([first], frames)), _MOST_WORKERS)
+            count = total = 0
+            for picture, saturated in tqdm(done, path.name, reader.length, leave=False, unit="frame", disable=None):
+                count, total = count + 1, total + saturated
+                if picture is not None:
+                    writer.write(picture)
+        record |= {"frames": count, "frames_per_second": float(reader.rate)}
+        record |= {"png_saturated_pixels": total} if "png" in self.formats else {}
+        files.write_json(self.out / (claim[0] + naming.RECORD), record)
+        return record
+
+    def run(self, item: tuple[Path, tuple[str, list[str]]]) -> Outcome:
+        path, claim = item
+        try:
+            return Outcome(path, claim[0], (self.video if naming.is_video(path) else self.image)(path, claim))
+        except InputError as error:
+            return Outcome(path, claim[0], error=str(error))
+
+
+def predict_files(
+    model: DepthModel,
+    inputs: Sequence[files.PathLike],
+    out: files.PathLike,
+    *,
+    formats: Sequence[str] = ("npy", "preview"),
+    focal_px: float | None = None,
+    fov_deg: float | None = None,
+    known: Sequence[Known] = (),
+    png_scale: float = 256.0,
+) -> list[Outcome]:
+    """Writes `formats` and a JSON record for each input. One that fails is reported, and the rest finish.
+
+    `known` depths fit the scale of a single image, or of a video from its first frame.
+    """
+    model.require_single_image()
+    for kind in formats:
+        require_choice("the format", kind, naming.ENDINGS)
+    if not 0 < png_scale < math.inf:
+        raise InputError(f"the PNG scale is {png_scale}; it should be above zero")
+    paths, directory = naming.list_inputs(inputs), Path(out)
+    if known and len(paths) > 1:
+        raise InputError("known depths belong to one image or video; predict the others separately")
+    directory.mkdir(parents=True, exist_ok=True)
+    job = _Job(model, directory, formats, focal_px, fov_deg, known, png_scale)
+    items = list(zip(paths, naming.claim_stems(paths, directory, formats), strict=True))
+    # A video spreads its own frames over the threads.
+    photos, videos = ([item for item in items if naming.is_video(item[0]) == kind] for kind in (False, True))
+    finished = itertools.chain(ordered_map(job.run, photos, _MOST_WORKERS), map(job.run, videos))
+    outcomes = []
+    for outcome in tqdm(finished, "predicting", len(items), leave=False, unit="file", disable=None):
+        if outcome.record is None:
+            log.error(f"skipped {outcome.error}")
+        elif outcome.record.get("png_saturated_pixels"):
+            log.warning(f"{outcome.source}: depth beyond {65535 / png_scale:g} saturates the PNG; lower --png-scale")
+        if outcome.record and outcome.stem != outcome.source.stem:
+            log.info(f"{outcome.source}: its name was taken, so its outputs are called {outcome.stem}")
+        outcomes.append(outcome)
+    return outcomes

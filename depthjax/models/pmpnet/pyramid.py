@@ -1,0 +1,53 @@
+"""The feature pyramid: F1 at 1/6 and F2 at 1/12."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from depthjax.errors import require_choice
+from depthjax.models.layers import conv, dense, resize
+from depthjax.models.resnet import MODULE_NAME, ResNet18, batch_norm, block_class, top_down
+
+FINE, COARSE = 6, 12
+
+
+class Pyramid(nn.Module):
+    """Returns F1 and F2 with `features` channels, both on the 1/6 grid."""
+
+    backbone: str  # "residual" is the paper's; "resnet18" can take ImageNet weights
+    width: int
+    blocks: tuple[int, ...]
+    features: int
+    remat: bool
+    dtype: Any
+    axis_name: str | None
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, train: bool) -> tuple[jax.Array, jax.Array]:
+        require_choice("model.backbone", self.backbone, ("residual", "resnet18"))
+        fine, coarse = ((x.shape[1] // stride, x.shape[2] // stride) for stride in (FINE, COARSE))
+        if self.backbone == "resnet18":
+            require_choice("the length of model.encoder_blocks", len(self.blocks), (3, 4))
+            resnet = ResNet18(self.width, self.blocks, self.remat, self.dtype, self.axis_name, name=MODULE_NAME)
+            levels = top_down(resnet(x, train=train)[1:], self.features, self.dtype)  # From 1/8 and 1/16.
+        else:
+            require_choice("the length of model.encoder_blocks", len(self.blocks), (3,))
+            levels = [dense(self.features, self.dtype)(level) for level in self._residual(x, train)]
+        return resize(levels[0], fine), resize(resize(levels[1], coarse), fine)
+
+    @nn.nowrap
+    def _residual(self, x: jax.Array, train: bool) -> list[jax.Array]:
+        """After AANet: a stem of stride 3, then stages at 1/3, 1/6 and 1/12."""
+        norm = batch_norm(train, self.axis_name, self.dtype)
+        x = nn.relu(norm("stem_norm", conv(self.width, 7, self.dtype, stride=3, use_bias=False, name="stem")(x)))
+        levels = []
+        for stage, count in enumerate(self.blocks):
+            for block in range(count):
+                stride = 2 if stage > 0 and block == 0 else 1
+                # One image has no match to look up, so the last stage dilates to see the scene's layout instead.
+                dilation = 2 ** (block % 4) if stage == 2 else 1
+                options = self.width * 2**stage, stride, dilation, train, self.dtype, self.axis_name
+                x = block_class(self.remat)(*options, name=f"stage{stage}_{block}")(x)
+            levels.append(x)
+        return levels[1:]

@@ -1,0 +1,72 @@
+"""Starting `depthjax` in other processes, and killing it, for the survival checks."""
+
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from depthjax import files
+from depthjax.storage import checkpoints
+
+
+def start(arguments: Sequence[object], devices: int = 1, prelude: str = "") -> subprocess.Popen[str]:
+    """Runs the command on `devices` CPU devices, after the Python statements in `prelude`."""
+    program = f"import sys\n{prelude}\nfrom depthjax.cli import main\nsys.exit(main())"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def start_hosts(arguments: Sequence[object], hosts: int, devices: int) -> list[subprocess.Popen[str]]:
+    """One training run over several processes on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        peers = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", hosts]
+    return [start([*arguments, *peers, "--process-id", index], devices) for index in range(hosts)]
+
+
+def finish(process: subprocess.Popen[str], status: int = 0) -> str:
+    """Waits, checks the exit status, and returns the output."""
+    try:
+        output = process.communicate(timeout=600)[0]
+    finally:
+        process.kill()
+    if process.returncode != status:
+        raise RuntimeError(f"exit status {process.returncode}, not {status}:\n{output}")
+    return output
+
+
+def latest_step(workdir: Path) -> int:
+    """The last step with a whole checkpoint, or 0."""
+    return max(checkpoints.steps(files.location(workdir) / checkpoints.LATEST), default=0)
+
+
+def _unfinished_saves(workdir: Path) -> set[tuple[str, int]]:
+    found = set()
+    for path in workdir.glob("checkpoints/*.orbax-checkpoint-tmp"):
+        try:
+            found.add((path.name, path.stat().st_ctime_ns))
+        except FileNotFoundError:
+            continue
+    return found
+
+
+def kill_once(
+    arguments: Sequence[object], workdir: Path, rng: random.Random, *, during_save: bool, within_s: float
+) -> bool:
+    """Starts a run and sends SIGKILL at a random moment, or into a save. Returns whether a save was cut short."""
+    stale, before = _unfinished_saves(workdir), latest_step(workdir)
+    process = start([*arguments, "--workdir", workdir])
+    try:
+        while process.poll() is None and latest_step(workdir) == before:
+            time.sleep(0.01)
+        time.sleep(rng.uniform(0, within_s))
+        while during_save and process.poll() is None and not _unfinished_saves(workdir) - stale:
+            time.sleep(0.002)
+    finally:
+        process.kill()
+    finish(process, -9)
+    return bool(_unfinished_saves(workdir) - stale)

@@ -1,0 +1,62 @@
+"""Four CPU devices, a private cache, and runs that several test files share."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # These programs take longer to compile than to run.
+if "DEPTHJAX_CACHE" not in os.environ:
+    os.environ["DEPTHJAX_CACHE"] = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, os.environ["DEPTHJAX_CACHE"], ignore_errors=True)
+
+import depthjax
+from depthjax import runtime
+from depthjax.cli import main
+from tests import helpers
+
+runtime.enable_compilation_cache()
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (path := os.environ.get("DEPTHJAX_TEST_DATA")):
+        pytest.skip("DEPTHJAX_TEST_DATA is not set")
+    return Path(path).resolve(strict=True)
+
+
+@pytest.fixture(scope="session")
+def runs(tmp_path_factory):
+    """The directory of a briefly trained run of a model, by its name. Tests must not change it."""
+    root = tmp_path_factory.mktemp("runs")
+
+    def run(model):
+        if not (root / model).exists():
+            settings = helpers.micro(model, {"num_steps": 20, "validation.every": 10, "tensorboard": True})
+            depthjax.training.train(settings, root / model)
+        return root / model
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def model(runs):
+    return depthjax.load(runs("V2Depth"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, checks its exit status, and returns all that it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        returned = main([str(argument) for argument in arguments])
+        printed = "".join(capsys.readouterr())
+        assert returned == status, printed
+        return printed
+
+    return run

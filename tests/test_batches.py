@@ -1,0 +1,174 @@
+"""Framing, the order of the data, both pipelines, and augmentation."""
+
+import collections
+import dataclasses
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from depthjax import InputError, ops
+from depthjax.data import augment, batches, open_dataset, splits
+from depthjax.data.batches import Sampler, TrainingSet, stack, to_row
+from depthjax.data.tf_pipeline import tf_batches
+from depthjax.framing import Framing
+from depthjax.resizing import resize_bilinear, resize_truth
+from depthjax.training.cost import plan_for
+from tests.helpers import assert_trees_close, micro, scene, truncate, write_folder
+
+FRAMING = Framing(96, 320, 1.0)
+
+
+@pytest.mark.parametrize("size", [(5, 7), (13, 40), (9, 11)])
+def test_truth_is_resized_to_the_nearest_measurement_in_each_pixel(size):
+    rng = np.random.default_rng(0)
+    depth = (rng.uniform(1, 9, (19, 53)) * (rng.random((19, 53)) < 0.1)).astype(np.float32)
+    resized, scale = resize_truth(depth, size), np.divide(size, depth.shape)
+    for cell in np.ndindex(size):
+        points = [
+            p for p in zip(*np.nonzero(depth), strict=True) if tuple(((np.add(p, 0.5)) * scale).astype(int)) == cell
+        ]
+        distance = {depth[p]: np.linalg.norm(np.add(p, 0.5) - np.add(cell, 0.5) / scale) for p in points}
+        assert distance[resized[cell]] == pytest.approx(min(distance.values())) if points else resized[cell] == 0
+
+
+def test_bilinear_resizing_matches_jax_and_aligns_corners():
+    values = np.random.default_rng(0).random((6, 9), np.float32)
+    for size in ((13, 20), (4, 5)):
+        assert_allclose(
+            resize_bilinear(values, size), jax.image.resize(values, size, "bilinear", antialias=False), atol=1e-5
+        )
+    assert_allclose(resize_bilinear(values, (11, 17), align_corners=True)[::2, ::2], values, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [(96, 320), (200, 640), (60, 500), (400, 300), (900, 100)])
+@pytest.mark.parametrize("purpose", ["for_training", "for_prediction"])
+def test_framing_moves_the_camera_with_the_pixels_and_keeps_their_shape(size, purpose):
+    camera, image = ops.Camera.centred(200.0, *size), np.zeros((*size, 3), np.uint8)
+    image[size[0] // 2 - 4 : size[0] // 2 + 4, size[1] // 2 - 4 : size[1] // 2 + 4] = 255
+    place = getattr(FRAMING, purpose)(size, camera)
+    canvas, moved = place.image(image)[..., 0].astype(float), place.camera(camera)
+    assert canvas.shape == place.canvas
+    assert_allclose(
+        [(canvas * i).sum() / canvas.sum() for i in np.indices(canvas.shape)], [moved.cy, moved.cx], atol=0.1
+    )
+    assert moved.fy / moved.fx == pytest.approx(1, abs=0.035)
+
+
+@pytest.mark.parametrize("framing", [FRAMING, Framing(336, 960, 1.16), Framing(20, 60, 1.0)])
+def test_any_size_lands_on_at_most_eight_canvases(framing):
+    sizes = np.exp(np.random.default_rng(0).uniform(0, 9, (3000, 2))).astype(int)
+    places = [framing.for_prediction(tuple(size), ops.Camera.centred(1.0, *size)) for size in sizes]
+    assert len({place.canvas for place in places}) <= 8
+    assert all(0 < p.size[0] <= p.canvas[0] and 0 < p.size[1] <= p.canvas[1] for p in places)
+
+
+def test_each_epoch_has_every_frame_once_and_the_order_depends_on_seed_and_step_alone():
+    order = [index for step in range(7) for index in Sampler([3, 4], (), 3, seed=0).indices(step)]
+    assert [sorted(order[start : start + 7]) for start in (0, 7, 14)] == [list(range(7))] * 3
+    assert order[:7] != order[7:14]
+    assert Sampler([3, 4], (), 21, seed=0).indices(0) == order != Sampler([3, 4], (), 21, seed=1).indices(0)
+
+
+def test_mixtures_follow_their_weights_and_cycle_evenly():
+    counts = collections.Counter(Sampler([2, 70], (3, 1), 3000, seed=0).indices(0))
+    assert counts[0] == counts[1] == 1125
+    assert {counts[index] for index in range(2, 72)} == {10, 11}
+
+
+def test_both_pipelines_give_the_same_batches_from_any_step(tmp_path):
+    source = write_folder(tmp_path, 6)
+    (tmp_path / "train/right/f01.png").unlink()
+    plans = [plan_for(micro("V2Depth", {"data.sources": (source,), "pipeline": p}), 1) for p in ("memory", "tfds")]
+    expected = list(itertools.islice(plans[0].batches(0), 5))
+    assert_trees_close(list(itertools.islice(plans[1].batches(2), 3)), expected[2:])
+    assert {bool(flag) for batch in expected for flag in batch.view.present} == {True, False}
+
+
+def test_resuming_decodes_nothing_that_was_seen():
+    seen = []
+
+    class Watched(TrainingSet):
+        def row(self, index):
+            seen.append(index)
+            return super().row(0)
+
+    data = Watched([(open_dataset("synthetic:train=1").split("train").frames[0], "depth")], Framing(8, 24, 1.0), None)
+    next(tf_batches(data, lambda step: [step, step], 1_000_000))
+    assert min(seen) == 1_000_000
+
+
+def test_a_bad_file_is_named_through_tf_data(tmp_path):
+    frames = open_dataset(write_folder(tmp_path)).split("train").frames
+    truncate(tmp_path / "train/left/f01.png")
+    with pytest.raises(InputError, match=r"^\S*f01\.png: cannot read"):
+        next(tf_batches(TrainingSet([(f, "depth") for f in frames], FRAMING, None), lambda step: [0, 1], 0))
+
+
+def test_the_memory_pipeline_refuses_what_does_not_fit(monkeypatch):
+    monkeypatch.setattr(batches, "MEMORY_LIMIT_BYTES", 1000)
+    with pytest.raises(InputError, match="pipeline=tfds"):
+        next(plan_for(micro(), 1).batches(0))
+
+
+def frames_of(scenes):
+    frame = open_dataset("synthetic:train=1").split("train").frames[0]
+    return [dataclasses.replace(frame, name=f"{index:03d}", scene=name) for index, name in enumerate(scenes)]
+
+
+def test_validation_takes_whole_scenes_or_else_the_last_tenth():
+    training, held = splits.hold_out(frames_of([f"s{i // 5}" for i in range(100)]))
+    assert len(held) == 10
+    assert not {frame.scene for frame in training} & {frame.scene for frame in held}
+    for scenes in ([""] * 30, ["a"] * 30, ["a", "b"] * 15):
+        assert [frame.name for frame in splits.hold_out(frames_of(scenes))[1]] == ["027", "028", "029"]
+    assert splits.hold_out(frames_of("abc"))[1] == []
+
+
+def test_seeded_subsets_are_fixed_and_nested():
+    names = lambda split: [f.name for f in splits.named_split(open_dataset("synthetic:train=50"), split).frames]
+    assert names("train:3") == ["train_000031", "train_000038", "train_000040"]
+    assert set(names("train:3")) < set(names("train:10"))
+    assert names("train:99") == names("train")
+
+
+@pytest.mark.parametrize("kind", ["right", "next"])
+def test_augmentation_keeps_camera_depth_and_both_views_consistent(kind):
+    batch = stack([to_row(scene(1, kind, "synthetic:test=2"), FRAMING, with_view=True)] * 6)
+    keys = jax.random.split(jax.random.key(1), 6)
+    out = jax.jit(lambda k, b: augment.augment(k, b, flip=True, colour=0.3, max_zoom=1.6))(keys, batch)
+
+    def errors(depth):
+        warped, valid = ops.warp(out.view.image, depth, out.camera, out.view.pose)
+        return np.nanmedian(np.where(valid & (out.depth < 15), np.abs(warped - out.image).mean(-1), np.nan), (1, 2))
+
+    assert (errors(out.depth) < 0.8 * np.minimum(errors(out.depth * 1.4), errors(out.depth / 1.4))).all()
+    assert np.isin(out.depth, batch.depth).all()
+    assert out.camera.fx.max() > 1.2 * batch.camera.fx[0]
+    assert set(np.sign(out.view.pose.baseline).tolist()) == {-1, 1}
+
+
+def test_zoom_keeps_each_pixel_on_its_ray():
+    row = to_row(scene(1, source="synthetic:test=2"), FRAMING, with_view=False)
+    slopes = lambda camera: camera.unproject(np.ones((96, 320)))
+    zoomed = augment.zoom(
+        row._replace(image=slopes(row.camera), depth=slopes(row.camera)[..., 0]), 1.5, np.array([0.3, 0.8])
+    )
+    assert_allclose(zoomed.image, slopes(zoomed.camera), atol=1e-5)
+    assert_allclose(zoomed.depth, slopes(zoomed.camera)[..., 0], atol=0.501 / row.camera.fx)
+
+
+def test_synthetic_scenes_are_seeded_distinct_and_exact():
+    first = scene(0, source="synthetic:test=2")
+    assert_array_equal(first.image, scene(0, source="synthetic:seed=0,test=1").image)
+    others = scene(1, source="synthetic:test=2").image, scene(0, source="synthetic:1").image
+    assert all(
+        (first.image != image).mean() > 0.5
+        for image in (*others, open_dataset("synthetic").split("train").frames[0].image.load())
+    )
+    road = np.asarray(first.camera.unproject(first.depth))[-8:, 150:170].reshape(-1, 3).astype(float)
+    normal = np.linalg.lstsq(road, np.ones(len(road)))[0]
+    assert_allclose(road @ normal, 1, atol=1e-4)
+    assert 1.62 <= 1 / np.linalg.norm(normal) <= 1.68

@@ -1,0 +1,246 @@
+import dataclasses
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from depthjax import InputError, images
+from depthjax.evaluation import PROTOCOLS, Result, compare, evaluate, score
+from depthjax.evaluation.breakdown import near_edges
+from depthjax.evaluation.metrics import NAMES
+from depthjax.evaluation.results import FrameScore, bootstrap_interval
+from tests.helpers import SCENES, save_image, scene, write_folder
+
+KITTI = (375, 1242)
+
+
+def test_scores_match_the_published_evaluation_code(real_data):
+    for case in json.loads((real_data / "expected.json").read_text())["scores"]:
+        truth = images.read_depth(real_data / case["truth"], case["depth_scale"])
+        row, column = np.indices(truth.shape)
+        prediction = (case["near"] + case["far"] * np.exp(-case["k"] * row / len(truth))) * (
+            1 + 0.2 * np.sin(column / 37)
+        )
+        scores = score(prediction.astype(np.float32), truth, case["protocol"])
+        assert {name: scores[name] for name in case["metrics"]} == pytest.approx(case["metrics"], rel=1e-4)
+
+
+def test_metrics_of_a_known_case():
+    ln2 = np.log(2)
+    expected = (0.5, 1, 2**0.5, ln2 / 2**0.5, np.log10(2) / 2, 50 * ln2, 0.5, 0.5, 0.5)
+    assert score([[4, 5, 1, 1]], [[2, 5, 0, 80]], "plain") == pytest.approx(dict(zip(NAMES, expected, strict=True)))
+    assert score([[5.0]], [[4.0]], "plain")["delta1"] == 0
+    assert score([[500.0]], [[40.0]], "plain")["abs_rel"] == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "garg", "kb"),
+    [
+        ((375, 1242), (153, 371, 44, 1197), (166, 372, 56, 1185)),
+        ((370, 1224), (151, 366, 43, 1180), (161, 367, 47, 1176)),
+        ((374, 1238), (152, 370, 44, 1193), (165, 371, 54, 1183)),
+        ((370, 1226), (151, 366, 44, 1181), (161, 367, 48, 1177)),
+        ((376, 1241), (153, 372, 44, 1196), (167, 373, 55, 1184)),
+    ],
+)
+def test_kitti_crops_to_the_pixel(size, garg, kb):
+    for name, bounds in (("kitti_bts", garg), ("kitti_newcrfs", kb)):
+        assert PROTOCOLS[name].window(size) == (slice(*bounds[:2]), slice(*bounds[2:]))
+
+
+def test_protocols_are_immutable_and_refuse_other_datasets_shapes():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        PROTOCOLS["plain"].max_depth = 1
+    for name in ("kitti_newcrfs", "nyu_eigen", "make3d_c1"):
+        with pytest.raises(InputError, match="the truth is 9x9"):
+            score(np.ones((9, 9)), np.ones((9, 9)), name)
+
+
+def test_the_two_median_scalings_differ_as_published():
+    prediction, truth = np.array([1.0, 2, 3, 4]), np.array([8.0, 2, 9, 40])
+    assert PROTOCOLS["kitti_dro"].scale(prediction, truth) == pytest.approx(3)  # The lower middle of 1, 3, 8, 10.
+    assert PROTOCOLS["kitti_monodepth2"].scale(prediction, truth) == pytest.approx(8.5 / 2.5)
+
+
+def test_resizing_and_flip_blends():
+    row = np.array([[1.0, 3.0]])
+    assert_allclose(PROTOCOLS["kitti_bts"].aligned(row, (1, 4)), [[1, 1.5, 2.5, 3]])
+    assert_allclose(PROTOCOLS["kitti_dro"].aligned(row, (1, 3)), [[1, 2, 3]])
+    assert_allclose(PROTOCOLS["kitti_monodepth2"].aligned(row, (1, 4)), [[1, 1.2, 2, 3]])
+    plain, mirrored = np.full(KITTI, 2.0), np.full(KITTI, 6.0)
+    assert_allclose(PROTOCOLS["kitti_dro"].aligned(plain, KITTI, mirrored)[-1, [0, 621, -1]], [6, 3, 2])
+    # The ramp starts at the kb crop's edge, column 13, and is flat for a twentieth of its 1216 columns.
+    assert_allclose(PROTOCOLS["kitti_newcrfs"].aligned(plain, KITTI, mirrored)[-1, [73, 135, -14]], [6, 4, 2])
+
+
+def test_a_prediction_of_the_kb_crop_is_pasted_back():
+    truth = np.random.default_rng(0).uniform(1, 70, KITTI)
+    assert score(truth[23:, 13:1229], truth, "kitti_bts")["abs_rel"] < 1e-6
+
+
+def test_make3d_scores_the_strip_with_base_ten_logarithms():
+    truth = np.full((55, 305), 75.0)
+    truth[17:38] = np.random.default_rng(0).uniform(1, 6, (21, 305))
+    truth[20, :5] = 75
+    strip = np.kron(truth[17:38], [[1, 9], [9, 9]])  # Nearest takes each block's first pixel.
+    assert score(strip * 3, truth, "make3d_c1")["abs_rel"] < 1e-6
+    truth[20, :5] = 0
+    assert score(strip * 10, truth, "make3d_pmpnet")["rmse_log"] == pytest.approx(1)
+
+
+@dataclasses.dataclass
+class Oracle:
+    """Reads depth off the red channel, with an error that grows to the right."""
+
+    tilt: float = 0.0
+    metric: bool = True
+    required_view: None = None
+
+    def network_depth(self, image, camera, view=None):
+        return image[..., 0] * (1 + self.tilt * np.linspace(-1, 1, image.shape[1]))
+
+
+def oracle_data(root, depths):
+    for index, depth in enumerate(depths):
+        save_image(root / f"test/left/{index}.png", np.stack([depth] * 3, -1).astype(np.uint8))
+        save_image(root / f"test/depth/{index}.png", depth.astype(np.uint16))
+    (root / "test/cameras.csv").write_text("name,fx,fy,cx,cy,depth_scale\n*,700,700,600,180,1")
+    return f"folder:{root}"
+
+
+def test_the_flip_mirrors_the_image_and_the_prediction_back(tmp_path):
+    data = oracle_data(tmp_path, [np.random.default_rng(0).integers(5, 50, KITTI)])
+    assert evaluate(Oracle(0.2), data, "kitti_bts").metrics["abs_rel"] > 0.09
+    assert evaluate(Oracle(0.2), data, "kitti_newcrfs").metrics["abs_rel"] < 0.02
+
+
+def test_images_count_equally_and_those_without_truth_are_named(tmp_path):
+    data = oracle_data(tmp_path, [np.full((1, 2), 10), np.full((30, 2), 20), np.zeros((2, 2)), np.ones((2, 2))])
+    (tmp_path / "test/depth/3.png").unlink()
+    result = evaluate(Oracle(0.1), data)
+    assert (result.metrics["rmse"], result.without_truth) == (pytest.approx(1.5), ["2", "3"])
+    assert list(result.to_json()["by_distance"]) == ["10-20 m", "20-40 m"]
+    with pytest.raises(InputError, match=r"0\.png: the prediction has 2 NaN"):
+        evaluate(Oracle(np.nan), data)
+
+
+def test_unknown_scale_needs_median_scaling(tmp_path):
+    for subject, data in ((Oracle(metric=False), SCENES), (Oracle(), write_folder(tmp_path, metric=False))):
+        with pytest.raises(InputError, match="unknown scale; add --median-scaling"):
+            evaluate(subject, data)
+        assert evaluate(subject, data, median_scaling=True).conditions["scaling"] == "per image, ratio of medians"
+
+
+def test_edges_are_jumps_in_dense_truth_and_not_steep_planes():
+    truth = np.broadcast_to(100 / np.arange(1, 21)[:, None], (20, 30)).copy()
+    assert not near_edges(truth).any()
+    truth[:, 15:] /= 2
+    assert np.flatnonzero(near_edges(truth)[10]).tolist() == list(range(12, 18))
+    assert near_edges(truth * (np.arange(20) % 2)[:, None]) is None
+
+
+def test_the_interval_has_the_textbook_width_and_widens_for_copies_of_a_scene():
+    values = np.random.default_rng(0).normal(size=(400, 1))
+    (low, high), _ = bootstrap_interval(values, [""] * 400)
+    assert high - low == pytest.approx(2 * 1.96 * values.std() / 20, rel=0.1)
+    (wide_low, wide_high), unit = bootstrap_interval(values.repeat(9, 0), [str(i // 9) for i in range(3600)])
+    assert (wide_high - wide_low, unit) == (pytest.approx(high - low, rel=0.15), "scenes")
+
+
+def test_a_paired_comparison_finds_a_small_consistent_gain(cli, tmp_path):
+    def result(values, protocol="plain"):
+        return Result(
+            protocol, {}, "d", [FrameScore(str(i), "", dict.fromkeys(NAMES, v), {}) for i, v in enumerate(values)]
+        )
+
+    base = np.random.default_rng(0).uniform(0.1, 0.9, 30)
+    row = compare(result(base), result(base - 0.01))["abs_rel"]
+    assert (row["low"], row["difference"], row["high"]) == pytest.approx((-0.01,) * 3)
+    for name, values in (("a", base), ("b", base - 0.01)):
+        (tmp_path / name).write_text(json.dumps(result(values).to_json()))
+    printed = cli("compare", tmp_path / "a", tmp_path / "b")
+    assert re.search(r"abs_rel.*the second is better(?s:.*)delta1.*the first is better", printed)
+    for other, cause in ((result(base[1:]), "same frames"), (result(base, "kitti_bts"), "differ in protocol")):
+        with pytest.raises(InputError, match=cause):
+            compare(result(base), other)
+
+
+@pytest.fixture
+def saved_predictions(tmp_path):
+    for name in ("a", "b"):
+        save_image(tmp_path / f"truth/{name}.png", np.full((4, 12), 2560, np.uint16))
+    save_image(tmp_path / "saved/a.PNG", np.full((2, 6), 2816, np.uint16))
+    np.save(tmp_path / "saved/b.npy", np.full((4, 12), 13.0))
+    return "eval", "--predictions", tmp_path / "saved", "--truth", tmp_path / "truth", "--protocol", "plain"
+
+
+def test_saved_predictions_are_paired_by_stem(cli, tmp_path, saved_predictions):
+    printed = cli(*saved_predictions, "--depth-scale", 256, "--json", tmp_path / "r.json")
+    result = json.loads((tmp_path / "r.json").read_text())
+    assert (result["metrics"]["abs_rel"], result["num_images"], result["protocol"]) == (pytest.approx(0.2), 2, "plain")
+    assert all(f"\n{word} " in printed for word in ("truth", "frames", "crop", "range", "scaling", "flip"))
+    assert "a.PNG: holds integers" in cli(*saved_predictions, status=2)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda d: np.save(d / "b.npy", np.full((4, 12), np.nan)), "b.npy: the prediction has 48 NaN"),
+        (lambda d: np.save(d / "b.npy", np.ones((12, 4))), "b.npy: a prediction of shape (12, 4) does not fit"),
+        (lambda d: np.save(d / "c.npy", np.ones((4, 12))), "c.npy: no truth"),
+        (lambda d: (d / "b.npy").unlink(), "b.png: no prediction"),
+        (lambda d: (d / "b.npy").write_bytes((d / "b.npy").read_bytes()[:-8]), "b.npy: cannot read"),
+        (lambda d: save_image(d / "a.PNG", np.ones((4, 12), np.uint8)), "a.PNG: is 8-bit"),
+    ],
+)
+def test_bad_saved_predictions_are_named(cli, tmp_path, saved_predictions, spoil, message):
+    spoil(tmp_path / "saved")
+    assert message in cli(*saved_predictions, "--depth-scale", 256, status=2)
+
+
+def test_a_model_and_its_saved_predictions_score_the_same(model, tmp_path):
+    for index in range(4):
+        example = scene(index)
+        np.save(tmp_path / f"{example.name}.npy", model.predict(example.image, example.camera.fx))
+    assert evaluate(tmp_path, SCENES).metrics == pytest.approx(evaluate(model, SCENES).metrics, rel=1e-5)
+
+
+def test_kitti_frames_without_improved_truth_are_counted_and_the_report_quotes_only_its_protocol(
+    cli, runs, real_data, tmp_path
+):
+    def run(*options):
+        data = f"kitti:{real_data / 'official/kitti'}"
+        printed = cli("eval", "--model", runs("V2Depth"), "--data", data, "--report", tmp_path / "r.html", *options)
+        return printed, (tmp_path / "r.html").read_text()
+
+    assert "0 scored; 2 without truth (2011_09_26_drive_0002_sync_0000000000" in run("--protocol", "kitti_bts")[0]
+    assert "V2Depth, Table 1, two frames</th><td>0.061" in run("--protocol", "kitti_dro", "--truth-type", "raw")[1]
+    assert "V2Depth, Table" not in run("--protocol", "kitti_newcrfs", "--truth-type", "raw")[1]
+    assert "V2Depth, Table" not in run("--protocol", "kitti_newcrfs", "--split", "train")[1]
+
+
+def test_the_report_in_a_browser(cli, runs, tmp_path):
+    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on PATH")
+    data, name = write_folder(tmp_path, 1), "<b id=injected>&amp;"
+    for path in list(tmp_path.glob("test/*/f00.png")):
+        path.rename(path.with_stem(name))
+    cli("eval", "--model", runs("V2Depth"), "--data", data, "--protocol", "plain", "--report", tmp_path / "r.html")
+    # The page allows no script, so a page around it does the looking.
+    (tmp_path / "look.html").write_text(
+        """<iframe src="r.html" width=400 onload="const d = this.contentDocument; document.body.textContent = JSON.stringify([
+        [...d.images].filter(i => i.naturalWidth == 600).length, d.querySelector('h3').textContent.includes('id=injected'),
+        d.querySelector('#injected'), d.documentElement.scrollWidth <= 400])"></iframe>"""
+    )
+    quiet = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    flags += ["--headless", "--allow-file-access-from-files", "--dump-dom", f"--user-data-dir={tmp_path / 'profile'}"]
+    shown = subprocess.run(
+        [browser, *flags, (tmp_path / "look.html").as_uri()], capture_output=True, text=True, timeout=120
+    )
+    assert "[12,true,null,true]" in shown.stdout

@@ -1,0 +1,224 @@
+import json
+
+import av
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import ExifTags, Image
+
+import depthjax
+from depthjax import InputError, images
+from depthjax.inference import fit_scale, internal_pictures, predict_files, video
+from depthjax.inference.outputs import Prediction
+from depthjax.ops import Camera
+from tests.helpers import png_size_only, save_image, scene, truncate
+
+IMAGE = scene(source="synthetic:size=48x144").image
+
+
+@pytest.fixture
+def predict(cli, runs, tmp_path):
+    return lambda *arguments, **options: cli(
+        "predict", "--model", runs("V2Depth"), "--out", tmp_path / "o", *arguments, **options
+    )
+
+
+def record(path):
+    return json.loads(path.with_suffix(".json").read_text())
+
+
+def with_exif(**tags):
+    exif = Image.Exif()
+    exif.get_ifd(ExifTags.IFD.Exif).update({getattr(ExifTags.Base, name): value for name, value in tags.items()})
+    return exif
+
+
+def read_ply(content):
+    header, _, body = content.partition(b"end_header\n")
+    points = np.frombuffer(body, [("xyz", "<f4", 3), ("rgb", "u1", 3)])
+    assert f"element vertex {len(points)}\n".encode() in header
+    return points
+
+
+def test_all_formats_hold_the_same_metres(predict, model, tmp_path):
+    predict(save_image(tmp_path / "a.png", IMAGE), "--focal-px", 90, "--format", "npy,png,preview,ply")
+    depth, facts = np.load(tmp_path / "o/a.npy"), record(tmp_path / "o/a")
+    assert (depth.dtype, depth.shape) == (np.float32, (48, 144))
+    assert_array_equal(depth, model.predict(IMAGE, 90))
+    assert_allclose(images.read_depth(tmp_path / "o/a.png", facts["png_scale"], bits=(16,)), depth, atol=0.51 / 256)
+    assert (facts["units"], facts["focal_source"]) == ("metres", "focal_px")
+    assert facts["intrinsics"] == {"fx": 90, "fy": 90, "cx": 71.5, "cy": 23.5}
+    assert images.read_image(tmp_path / "o/a.preview.jpg").shape[0] > 48
+    points = read_ply((tmp_path / "o/a.ply").read_bytes())
+    column, row = np.round(points["xyz"][:, :2] / points["xyz"][:, 2:] * 90 + (71.5, 23.5)).astype(int).T
+    assert len(points) > depth.size / 2
+    assert_array_equal(points["xyz"][:, 2], depth[row, column])
+    assert_array_equal(points["rgb"], IMAGE[row, column])
+
+
+def test_the_cloud_drops_flying_pixels_and_unsupervised_rows_and_the_png_never_wraps(tmp_path):
+    depth = np.tile(np.float32([1e-4] + [5] * 4 + [100] + [300] * 4), (10, 1))
+    prediction = Prediction(IMAGE[:10, :10], depth, Camera.centred(100.0, 10, 10), "m", (1, 9), unsupervised_top=0.3)
+    points = read_ply(prediction.encode("ply", 256))["xyz"]
+    assert (len(points), set(points[:, 2])) == (7 * 5, {5, 300})
+    (tmp_path / "d.png").write_bytes(prediction.encode("png", 256))
+    assert images.read_depth(tmp_path / "d.png", 1)[0, [0, 1, 5, 9]].tolist() == [1, 1280, 25600, 65535]
+    assert prediction.beyond_png(256) == 40
+
+
+def test_training_records_the_rows_that_it_never_supervised(real_data):
+    from depthjax.training.cost import plan_for
+
+    plan = plan_for(
+        depthjax.config.derive("v2depth_tiny", {"data.sources": (f"folder:{real_data / 'kitti_mini'}",)}), 1
+    )
+    assert 0.28 < plan.description.unsupervised_top < 0.4
+
+
+@pytest.mark.parametrize("kind", ["L", "LA", "RGBA", "P", "CMYK", "I;16", "rotated"])
+def test_any_kind_of_image_gives_what_plain_rgb_gives(model, tmp_path, kind):
+    plain = Image.fromarray(IMAGE).convert("P" if kind == "P" else "L" if kind[0] in "LI" else "RGB")
+    path, exif = tmp_path / ("a.tiff" if kind == "CMYK" else "a.png"), Image.Exif()
+    if kind == "rotated":
+        exif[ExifTags.Base.Orientation] = 6
+        plain.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+    else:
+        (Image.fromarray(np.asarray(plain).astype(np.uint16) * 257) if kind == "I;16" else plain.convert(kind)).save(
+            path
+        )
+    assert_array_equal(model.predict(path), model.predict(np.asarray(plain.convert("RGB"))))
+
+
+def test_the_focal_length_comes_from_the_argument_then_exif_then_the_training_camera(model, tmp_path):
+    sensor = {"FocalLength": 6.0, "FocalPlaneXResolution": 400.0, "FocalPlaneResolutionUnit": 3, "ExifImageWidth": 288}
+    cases = [
+        ({"FocalLengthIn35mmFilm": 26}, {"focal_px": 100}, 100, "focal_px"),
+        ({"FocalLengthIn35mmFilm": 26}, {"fov_deg": 90}, 72, "fov_deg"),
+        ({"FocalLengthIn35mmFilm": 26}, {}, 26 / 43.2666 * np.hypot(48, 144), "exif"),
+        (sensor, {}, 120, "exif"),
+        ({"FocalLength": 4.0, "FocalLengthIn35mmFilm": 0}, {}, 0.58 * 144, "training_fov"),
+    ]
+    for tags, options, focal, source in cases:
+        path = save_image(tmp_path / "a.png", IMAGE, exif=with_exif(**tags))
+        (outcome,) = predict_files(model, [path], tmp_path / "o", **options)
+        assert (outcome.record["intrinsics"]["fx"], outcome.record["focal_source"]) == (
+            pytest.approx(focal, 1e-5),
+            source,
+        )
+        assert_allclose(np.load(tmp_path / "o/a.npy"), model.predict(IMAGE, 50) * focal / 50, rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"focal_px": 4.2}, {"focal_px": np.nan}, {"fov_deg": 1.2}, {"fov_deg": 180}])
+def test_implausible_cameras_are_refused(model, options):
+    with pytest.raises(InputError, match="implausible"):
+        model.predict(IMAGE, **options)
+
+
+def test_known_depths_fix_the_scale(predict, tmp_path):
+    predict(save_image(tmp_path / "a.png", IMAGE), "--known", "100,40,7.5")
+    assert np.load(tmp_path / "o/a.npy")[40, 100] == pytest.approx(7.5)
+    assert fit_scale(np.ones((2, 2)), [(0, 0, 2), (1, 0, 2), (1, 1, 90)]) == pytest.approx(2)
+    assert "is not a column, row and depth" in predict(tmp_path / "a.png", "--known", "40,100,7.5", status=2)
+
+
+def test_resolution_does_not_change_the_depth_or_compile_again(model, caplog):
+    small = model.predict(IMAGE, fov_deg=80)
+    with jax.log_compiles():
+        large = model.predict(IMAGE.repeat(3, 0).repeat(3, 1), fov_deg=80)
+        assert model.predict(IMAGE[:41, :139]).shape == (41, 139)
+    assert "Compiling" not in caplog.text
+    assert_allclose(large[1::3, 1::3], small, rtol=0.03)
+
+
+def test_batches_lists_and_the_pure_function_agree(model):
+    batch, focals = np.stack([IMAGE, IMAGE[:, ::-1]])[:, :37], np.float32([80, 120])
+    singly = [model.predict(image, focal) for image, focal in zip(batch, focals, strict=True)]
+    assert_array_equal(model.predict(batch, focals), singly)
+    assert_array_equal(model.predict(list(batch), focals), singly)
+    assert_allclose(jax.jit(jax.vmap(model.function, (None, 0, 0)))(model.variables, batch, focals), singly, rtol=5e-3)
+    loss = lambda image, focal: jnp.log(model.function(model.variables, image, focal)).mean()
+    by_image, by_focal = jax.jit(jax.grad(loss, (0, 1)))(batch[0].astype(np.float32), 80.0)
+    assert by_focal == pytest.approx(1 / 80, rel=1e-4)
+    assert 0 < np.abs(by_image).max() < np.inf
+    with pytest.raises(InputError, match="should be uint8"):
+        model.predict(IMAGE / 255)
+
+
+def test_bad_files_are_named_and_the_rest_finish(predict, tmp_path):
+    folder = save_image(tmp_path / "in/good.JPG", IMAGE).parent
+    truncate(save_image(folder / "cut.jpg", IMAGE))
+    for name in ("text.png", "._good.JPG", "notes.txt", "broken.mp4"):
+        (folder / name).write_text("junk")
+    png_size_only(folder / "huge.png", 9000, 9000)
+    png_size_only(folder / "vast.png", 90000, 90000)
+    printed = predict(folder, tmp_path / "absent.png", status=2)
+    for message in (
+        "cut.jpg: cannot",
+        "text.png: is not",
+        "huge.png: is 9000x9000",
+        "vast.png: is too",
+        "broken.mp4: is not",
+    ):
+        assert message in printed
+    assert "1 of 7" in printed
+    assert sorted(path.name for path in (tmp_path / "o").iterdir()) == ["good.json", "good.npy", "good.preview.jpg"]
+
+
+def test_outputs_overwrite_nothing_but_their_own_earlier_versions(model, tmp_path):
+    inputs = [
+        save_image(tmp_path / name, np.roll(IMAGE, 9 * i, 1)) for i, name in enumerate(("a.png", "x/a.bmp", "y/A.png"))
+    ]
+    (tmp_path / "a-3.npy").write_text("someone else's")
+    original = inputs[0].read_bytes()
+    stems = lambda paths: [
+        outcome.stem for outcome in predict_files(model, paths, tmp_path, formats=("npy", "png", "preview"))
+    ]
+    assert stems(inputs[:2]) == ["a-2", "a-4"]
+    assert stems(inputs[2:]) == ["A-5"]
+    assert stems([tmp_path, *inputs[:0:-1]]) == ["a-2", "A-5", "a-4"]
+    for path, stem in zip(inputs, ("a-2", "a-4", "A-5"), strict=True):
+        assert_array_equal(np.load(tmp_path / f"{stem}.npy"), model.predict(path))
+    assert (inputs[0].read_bytes(), (tmp_path / "a-3.npy").read_text()) == (original, "someone else's")
+
+
+def write_video(path, frames, rotation=0):
+    with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
+        stream = container.add_stream("libx264", 10, {"qp": "0"})
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.set_display_rotation(rotation)
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def test_video_gives_each_frames_depth_in_one_colour_range(predict, model, tmp_path):
+    path = write_video(tmp_path / "drive.MP4", [np.roll(IMAGE, 20 * i, 1) // (i + 1) for i in range(5)])
+    predict(path, "--fov-deg", 80)
+    facts, previews = record(tmp_path / "o/drive"), list(video.Reader(tmp_path / "o/drive.preview.mp4"))
+    assert facts["frames"] == len(previews) == 5
+    for index, frame in enumerate(video.Reader(path)):
+        depth = np.load(tmp_path / f"o/drive.frames/{index:06d}.npy")
+        assert_array_equal(depth, model.predict(frame, fov_deg=80))
+        colours = depthjax.pictures.depth_picture(depth, facts["preview_range"])
+        assert np.abs(previews[index][:48].astype(int) - colours).mean() < 10
+    assert "drive.MP4: is" in predict(truncate(path), status=2)
+
+
+def test_video_is_turned_upright_and_playlists_are_not_followed(tmp_path):
+    (frame,) = video.Reader(write_video(tmp_path / "phone.mov", [np.rot90(IMAGE)], rotation=-90))
+    assert np.abs(frame.astype(int) - IMAGE).mean() < 6
+    (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile phone.mov\n")
+    with pytest.raises(InputError, match="not a readable video"):
+        video.Reader(tmp_path / "list.mp4")
+
+
+def test_pictures_of_the_internals(model, runs):
+    example = scene()
+    drawn = [internal_pictures(model, example.image, example.camera, example.view, pixel=p) for p in ((5, 5), (90, 30))]
+    assert set(drawn[0]) == {"features", "simulated_depth", "cost_maps", "iterations", "attention"}
+    assert [name for name in drawn[0] if (drawn[0][name] != drawn[1][name]).any()] == ["attention"]
+    assert drawn[0]["features"].shape == (160, 3 * 480 + 4, 3)
+    assert set(internal_pictures(depthjax.load(runs("PMPNet")), example.image)) == {"movements", "window"}

@@ -1,0 +1,287 @@
+"""The loop, in this process."""
+
+import dataclasses
+import json
+import logging
+import os
+import shutil
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+import depthjax
+from depthjax import InputError, config, files, runtime
+from depthjax.storage import checkpoints
+from depthjax.training import loop, train
+from depthjax.training.plan import Plan
+from tests.helpers import (
+    ROOT,
+    SCENES,
+    SMALL_NET,
+    as_arguments,
+    assert_trees_close,
+    logged,
+    micro,
+    saved,
+    truncate,
+    write_folder,
+)
+
+EVERY_TWO = {"checkpoint_every": 2, "optimizer.schedule": "step", "optimizer.decay_at": (), "optimizer.warmup": 0}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    train(micro(changes=EVERY_TWO), workdir := tmp_path_factory.mktemp("finished"))
+    return workdir
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def intercept_batches(monkeypatch, change):
+    """Passes each step, counted from 1, and its batch through `change`."""
+    batches = Plan.batches
+    wrapped = lambda self, start: (change(step, batch) for step, batch in enumerate(batches(self, start), start + 1))
+    monkeypatch.setattr(Plan, "batches", wrapped)
+
+
+def poisoned(batch):
+    return batch._replace(camera=batch.camera._replace(fx=batch.camera.fx * np.nan))
+
+
+@pytest.mark.parametrize(("name", "inside"), [("V2Depth", "attention"), ("PMPNet", "movements")])
+def test_a_run_learns_and_logs(runs, name, inside):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    losses = list(logged(runs(name), "depth").values())
+    assert np.mean(losses[-5:]) < 0.9 * np.mean(losses[:5])
+    assert logged(runs(name), "validation/num_images") == {10: 2, 20: 2}
+    assert min(logged(runs(name), "images_per_second").values()) > 0
+    tags = EventAccumulator(str(runs(name) / "tensorboard")).Reload().Tags()["tensors"]
+    assert {"loss", "depth_pictures", "validation/abs_rel", f"inside/{inside}"} <= set(tags)
+    stored = json.loads((runs(name) / "run.json").read_text())
+    assert (stored["environment"]["versions"]["jax"], stored["environment"]["devices"]) == (jax.__version__, 4)
+    assert stored["model"]["canonical_focal"] == pytest.approx(0.58 * 96)
+
+
+def test_the_best_checkpoint_is_the_best_on_validation(tmp_path, monkeypatch):
+    scores = iter([0.5, 0.2, 0.3, 0.25])
+    monkeypatch.setattr(loop.validation, "validate", lambda *_: {"abs_rel": next(scores), "delta1": 0})
+    for steps in (6, 8):
+        train(micro(changes=EVERY_TWO | {"validation.every": 2, "num_steps": steps}), tmp_path)
+    assert checkpoints.steps(files.location(tmp_path / "checkpoints")) == [4, 6, 8]
+    for best, step in ((True, 4), (False, 8)):
+        assert_trees_close(
+            depthjax.load(tmp_path, best=best, model_class=SMALL_NET).variables, saved(tmp_path, step)["variables"]
+        )
+
+
+def test_raising_num_steps_continues_exactly_and_a_finished_run_is_left_alone(cli, finished, tmp_path):
+    train(micro(changes=EVERY_TWO | {"num_steps": 3}), tmp_path)
+    assert train(micro(changes=EVERY_TWO), tmp_path) == 6
+    assert_trees_close(saved(tmp_path), saved(finished))
+    before = (tmp_path / "run.json").read_bytes(), logged(tmp_path, "loss")
+    assert "has finished" in cli(*as_arguments(micro(changes=EVERY_TWO | {"num_steps": 2})), "--workdir", tmp_path)
+    assert ((tmp_path / "run.json").read_bytes(), logged(tmp_path, "loss")) == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_the_run_resumes_exactly(finished, tmp_path, monkeypatch, number):
+    handler = signal.getsignal(number)
+    intercept_batches(monkeypatch, lambda step, batch: (step == 1 and os.kill(os.getpid(), number)) or batch)
+    assert train(micro(changes=EVERY_TWO | {"checkpoint_every": 100}), tmp_path) == 3
+    assert signal.getsignal(number) is handler
+    train(micro(changes=EVERY_TWO), tmp_path)
+    assert_trees_close(saved(tmp_path), saved(finished))
+    assert logged(tmp_path, "loss") == logged(finished, "loss")
+
+
+def test_changed_settings_or_data_and_a_second_run_are_refused(cli, copy, finished):
+    attempt = lambda changes: cli(*as_arguments(micro(changes=EVERY_TWO | changes)), "--workdir", copy, status=2)
+    assert "model.features: 4 in the run, 5 now" in attempt({"model.features": 5})
+    assert "other frames" in attempt({"data.sources": (SCENES.replace("20", "21"),)})
+    with files.locked(files.location(copy), wait=False):
+        assert "another run is using it" in attempt({"num_steps": 9})
+    assert (copy / "run.json").read_bytes() == (finished / "run.json").read_bytes()
+
+
+def _largest(folder):
+    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+
+
+def _swap_in_older_weights(step):
+    shutil.rmtree(step / "variables")
+    shutil.copytree(step.with_name("4") / "variables", step / "variables")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda step: [truncate(path) for path in step.glob("variables/**/d/*")],
+        lambda step: truncate(step / "manifest/metadata"),
+        lambda step: truncate(step / "_CHECKPOINT_METADATA") and shutil.rmtree(step / "optimizer"),
+        _swap_in_older_weights,
+    ],
+)
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(cli, copy, finished, damage):
+    damage(copy / "checkpoints/6")
+    printed = cli(*as_arguments(micro(changes=EVERY_TWO)), "--workdir", copy)
+    assert "the checkpoint is damaged" in printed
+    assert "from step 4" in printed
+    assert (copy / "damaged/checkpoints-6-0").is_dir()
+    assert_trees_close(saved(copy), saved(finished))
+    assert len((copy / "metrics.jsonl").read_text().splitlines()) == 7
+
+
+def test_a_newer_checkpoint_format_is_refused_and_not_set_aside(copy):
+    (path := copy / "checkpoints/6/manifest/metadata").write_text('{"format_version": 2}')
+    with pytest.raises(InputError, match="format version 2"):
+        train(micro(changes=EVERY_TWO), copy)
+    assert path.exists()
+
+
+def test_bad_steps_are_reported_by_name_and_many_stop_the_run(cli, tmp_path, monkeypatch):
+    intercept_batches(monkeypatch, lambda step, batch: poisoned(batch) if step == 1 or step > 4 else batch)
+    settings = micro(changes=EVERY_TWO | {"num_steps": 50, "max_skipped_steps": 9})
+    printed = cli(*as_arguments(settings), "--workdir", tmp_path, status=2)
+    plan = depthjax.training.cost.plan_for(settings, 4)
+    names = ", ".join(plan.parts[0].training[index].name for index in plan.sampler().indices(0))
+    assert f"step 1 was skipped, as its loss or gradient is not finite. Its examples: {names}" in printed
+    assert "stopped at step 13: 9 steps in a row" in printed
+    assert checkpoints.steps(files.location(tmp_path / "checkpoints")) == [2, 4]
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(saved(tmp_path)))
+
+
+def test_nothing_compiles_after_the_first_step_and_validation(tmp_path, monkeypatch, caplog):
+    compiled = {}
+    count = lambda: sum("Compiling" in record.getMessage() for record in caplog.records)
+    intercept_batches(monkeypatch, lambda step, batch: compiled.update({step: count()}) or batch)
+    for parallel in ("pmap", "jit"):
+        with jax.log_compiles(), caplog.at_level(logging.WARNING):
+            settings = {"validation.every": 3, "num_steps": 9, "parallel": parallel, "pipeline": "tfds"}
+            train(micro(changes=EVERY_TWO | settings), tmp_path / parallel)
+        assert compiled[1] < compiled[2] == compiled[3] <= compiled[4] == count()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--config.optimizer.learning_rat=1"], "did you mean 'optimizer.learning_rate'"),
+        (["--config.hidden", "8"], "did you mean 'model.hidden'"),
+        (["--config.batch_size=6"], "does not divide among 4 devices"),
+        (["--config.batch_size=four"], "batch_size should be of type int"),
+        (["--config.num_steps=0"], "should be above zero"),
+        (["--config.data.image_size=64"], "should be (height, width)"),
+        (["--config.parallel=mpi"], "choose from pmap, jit"),
+        (["--config.model.hidden=0"], "model.hidden is 0"),
+        (["--config.ablation=nothing"], "choose from idp"),
+        (["--config.data.split=test"], "never uses held-out frames"),
+        (["--config.data.truth_type=raw"], "has no truth type 'raw'"),
+        (["--config.validation.protocol=nyu_eigen"], "nyu_eigen needs 640x480"),
+        (["--config.init_from=absent"], "absent: does not exist"),
+        (["--data", "folder:absent"], "absent: no such directory"),
+        (["--data", "some/folder"], "should be DATASET:SOURCE"),
+        (["--data", "synthetic:size=big"], "nor settings like"),
+    ],
+)
+def test_mistakes_surface_before_anything_compiles(cli, tmp_path, caplog, arguments, message):
+    with jax.log_compiles():
+        assert message in cli("train", "--config", "v2depth_demo", "--workdir", tmp_path, *arguments, status=2)
+    assert "Compiling" not in caplog.text
+
+
+def test_config_files_reject_unknown_keys(cli, tmp_path):
+    with pytest.raises(AttributeError, match="batch_size"):
+        config.load("v2depth_tiny").batchsize = 8
+    (path := tmp_path / "own.py").write_text(
+        "from depthjax import config\ndef get_config():\n    c = config.load('default').unlock()\n    c.sead = 1\n    return c"
+    )
+    assert "did you mean 'seed'" in cli("train", "--config", path, "--workdir", tmp_path, status=2)
+
+
+def test_running_out_of_memory_names_the_switches():
+    with pytest.raises(InputError, match=r"accumulate.*remat"), loop.memory_advice():
+        jax.jit(lambda x: jax.numpy.cumsum(x + jax.numpy.zeros((2**23, 2**23)), 0))(1.0).block_until_ready()
+
+
+def test_an_idle_gpu_is_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime.log, "warning", (warnings := []).append)
+    runtime.report_idle_gpu(tmp_path)
+    (tmp_path / "nvidia0").touch()
+    runtime.report_idle_gpu(tmp_path)
+    assert len(warnings) == 1
+
+
+def test_a_dry_run_prints_the_cost_and_writes_nothing(cli, finished, tmp_path):
+    printed = cli(*as_arguments(micro()), "--workdir", tmp_path / "w", "--dry-run")
+    assert f" {sum(leaf.size for leaf in jax.tree.leaves(saved(finished)['variables']['params']))}\n" in printed
+    assert not (tmp_path / "w").exists()
+    small, large = (depthjax.training.dry_run(micro(changes={"batch_size": size})) for size in (4, 16))
+    assert large.flops == pytest.approx(4 * small.flops, rel=0.15)
+    assert large.memory_bytes > 2 * small.memory_bytes
+
+
+def test_fine_tuning_starts_from_a_run_or_a_file_and_keeps_its_units(cli, runs, model, tmp_path):
+    cli("export", "--model", runs("V2Depth"), "--format", "safetensors", "--out", tmp_path / "m.safetensors")
+    for index, source in enumerate((runs("V2Depth"), tmp_path / "m.safetensors")):
+        settings = micro("V2Depth", {"init_from": str(source), "data.image_size": (40, 120)})
+        plan = depthjax.training.cost.plan_for(settings, 4)
+        state = depthjax.training.startup.starting_state(plan, files.location(tmp_path / str(index)))
+        assert_trees_close(state.variables, jax.device_get(model.variables))
+        assert plan.module().canonical_focal == model.module.canonical_focal != plan.description.focal_px
+    with pytest.raises(InputError, match="holds another architecture"):
+        train(micro("V2Depth", {"init_from": str(runs("V2Depth")), "model.hidden": 16}), tmp_path / "w")
+
+
+def test_only_metric_truth_makes_a_metric_model(cli, tmp_path):
+    relative = write_folder(tmp_path / "d", 10, metric=False)
+    train(micro(changes={"data.sources": (relative,)}), tmp_path / "w")
+    printed = cli(
+        "predict",
+        "--model",
+        tmp_path / "w",
+        "--model-class",
+        SMALL_NET,
+        tmp_path / "d/test/left",
+        "--out",
+        tmp_path / "o",
+    )
+    assert "units: relative" in printed
+    assert "metre" not in printed + (tmp_path / "o/f00.json").read_text()
+    train(
+        micro(changes={"data.sources": (relative, "synthetic:train=9,size=40x64"), "data.weights": (1, 2)}),
+        tmp_path / "m",
+    )
+    assert depthjax.load(tmp_path / "m", model_class=SMALL_NET).metric
+
+
+def test_a_users_own_module_trains_and_evaluates_through_a_config(cli, tmp_path):
+    small = "--config.num_steps=60", "--config.data.image_size=(32,96)", "--config.log_every=10", "--data", SCENES
+    cli("train", "--config", ROOT / "examples/small_net_config.py", "--workdir", tmp_path, *small)
+    assert logged(tmp_path, "loss")[60] < 0.6 * logged(tmp_path, "loss")[10]
+    command = "eval", "--model", tmp_path, "--data", SCENES, "--protocol", "plain"
+    assert "never imports code" in cli(*command, status=2)
+    assert "4 scored" in cli(*command, "--model-class", SMALL_NET)
+
+
+def test_the_temporal_model_evaluates_but_does_not_predict(tmp_path):
+    train(micro("V2Depth", {"ablation": "tnf", "num_steps": 1, "model.stages": 1}), tmp_path / "w")
+    model = depthjax.load(tmp_path / "w")
+    flipping = dataclasses.replace(depthjax.evaluation.PROTOCOLS["plain"], flip="depth")
+    assert len(depthjax.evaluation.evaluate(model, SCENES, flipping).frames) == 4
+    with pytest.raises(InputError, match="needs the next video frame"):
+        model.predict(np.zeros((32, 96, 3), np.uint8))
+    with pytest.raises(InputError, match="the data has none"):
+        train(micro("V2Depth", {"ablation": "tnf", "data.sources": (write_folder(tmp_path / "d"),)}), tmp_path / "x")
+
+
+def test_the_demo_scores_against_the_baseline_and_draws(cli, tmp_path):
+    printed = cli("demo", "--workdir", tmp_path, *as_arguments(micro("V2Depth", {"num_steps": 20}))[3:])
+    assert "4 scored" in printed
+    assert "each row's median depth gives 0." in printed
+    assert depthjax.images.read_image(tmp_path / "demo.png").shape[1] == 3 * 192 + 4
