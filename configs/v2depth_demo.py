@@ -13,6 +13,7 @@ def get_config() -> ConfigDict:
             "num_steps": 1000,
             "backbone_weights": "",
             "data.sources": ("synthetic:size=64x192",),
+            "data.image_size": (64, 192),
             "model.encoder_width": 16,
             "model.encoder_blocks": (1, 1, 1, 1),
             "model.iterations": 1,

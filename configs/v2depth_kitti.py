@@ -12,6 +12,7 @@ def get_config() -> ConfigDict:
         {
             "num_steps": 100 * 23_488 // 4,
             "model.depth_range": (2.0, 100.0),
+            "model.surface_weight": 0.0,
             "loss.depth": "l1",
             "optimizer.learning_rate": 2e-4,
             "optimizer.schedule": "step",

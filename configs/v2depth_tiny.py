@@ -10,8 +10,8 @@ def get_config() -> ConfigDict:
     return derive(
         "default",
         {
-            "num_steps": 900,
-            "data.image_size": (64, 192),
+            "num_steps": 700,
+            "data.image_size": (80, 256),
             "model.encoder_blocks": (2, 2, 2),
             "model.features": 32,
             "model.hidden": 32,
@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
             "model.iterations": 2,
             "augment.max_zoom": 1.4,
             "optimizer.learning_rate": 5e-4,
-            "checkpoint_every": 300,
-            "validation.every": 300,
+            "checkpoint_every": 250,
+            "validation.every": 250,
         },
     )

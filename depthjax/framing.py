@@ -40,9 +40,9 @@ class Placement:
         widths = self.padding() + [(0, 0)] * (resized.ndim - 2)
         return np.pad(kept, widths, mode="edge") if repeat_edge else np.pad(kept, widths)
 
-    def image(self, image: np.ndarray) -> np.ndarray:
+    def image(self, image: np.ndarray, *, rounded: bool = True) -> np.ndarray:
         """The network's input."""
-        return self.on_canvas(resize_image(image, self.size), repeat_edge=True)
+        return self.on_canvas(resize_image(image, self.size, rounded=rounded), repeat_edge=True)
 
     @property
     def window(self) -> tuple[slice, slice]:

@@ -6,11 +6,16 @@ from PIL import Image
 Size = tuple[int, int]
 
 
-def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
-    """Bilinear, antialiased when shrinking."""
+def resize_image(image: np.ndarray, size: Size, *, rounded: bool = True) -> np.ndarray:
+    """Resizes uint8 RGB bilinearly, with antialiasing. Unless `rounded`, it gives float32, as `jax.image.resize` does."""
     if image.shape[:2] == size:
-        return image
-    return np.asarray(Image.fromarray(image).resize(size[::-1], Image.Resampling.BILINEAR))
+        return image if rounded else image.astype(np.float32)
+    whole, how = Image.fromarray(image), (size[::-1], Image.Resampling.BILINEAR)
+    return (
+        np.asarray(whole.resize(*how))
+        if rounded
+        else np.stack([band.convert("F").resize(*how) for band in whole.split()], -1)
+    )
 
 
 def _centres(source: int, target: int) -> np.ndarray:

@@ -17,13 +17,16 @@ from ml_collections import ConfigDict
 
 import depthjax
 from depthjax import config, files
+from depthjax.data import open_dataset
+from depthjax.data.builder import prepare
 from depthjax.models.ablations import ABLATIONS
 from depthjax.training import checks
 from depthjax.training.plan import environment
+from depthjax.views import SECOND_VIEWS
 from experiments.geometry import simulator_geometry
 
 # A wide baseline, so that the typical disparity exceeds a feature cell at this size.
-DATA = "synthetic:size=64x192,baseline=1.6,train=2400,test=100"
+DATA = "synthetic:size=64x192,baseline=1.6,seed=1,train=2000,test=100"
 SMALL = {
     "V2Depth": {},
     "PMPNet": {
@@ -35,22 +38,27 @@ SMALL = {
         "model.triangle_weight": 0.01,
     },
 }
-ROWS = [f"{model}/{row}" for model, rows in ABLATIONS.items() for row in rows]
+ROWS: dict[str, dict[str, Any]] = {
+    f"{model}/{row}": {"ablation": row} for model, rows in ABLATIONS.items() for row in rows
+} | {
+    # Beyond the tables: the full models with the losses that the papers' configs use.
+    "V2Depth/no_surface_term": {"model.surface_weight": 0.0},
+    "PMPNet/paper_losses": {"loss.depth": "l1", "model.triangle_weight": 1.0},
+}
 COLUMNS = ("abs_rel", "delta1", "edge_abs_rel")
 Runs = dict[str, list[dict[str, Any]]]
 
 
 def row_config(row: str, seed: int, steps: int, data: str, base: str | None) -> ConfigDict:
     """One run's config. Without `base`, the models are small enough for a CPU."""
-    model, ablation = row.split("/")
-    settings = config.load(base) if base else config.derive("v2depth_demo", SMALL[model])
+    settings = config.load(base) if base else config.derive("v2depth_demo", SMALL[row.partition("/")[0]])
     common = {"data.sources": (data,), "data.validation": False, "tensorboard": False, "log_every": max(steps // 12, 1)}
-    return config.update(settings, {"ablation": ablation, "seed": seed, "num_steps": steps, **common})
+    return config.update(settings, {**ROWS[row], "seed": seed, "num_steps": steps, **common})
 
 
-def run_one(settings: ConfigDict, workdir: Path, protocol: str) -> dict[str, Any]:
+def run_one(settings: ConfigDict, workdir: Path, data: str, protocol: str) -> dict[str, Any]:
     """Trains, scores the last checkpoint on the test split, and keeps the figures beside it."""
-    path, data = workdir / "figures.json", settings.data.sources[0]
+    path = workdir / "figures.json"
     if path.exists():
         stored = files.read_json(path)
         checks.check_same_run(stored["config"], settings, workdir)
@@ -62,10 +70,11 @@ def run_one(settings: ConfigDict, workdir: Path, protocol: str) -> dict[str, Any
     result = depthjax.evaluation.evaluate(model, data, protocol)
     entries = [entry for line in (workdir / "metrics.jsonl").open() if "loss" in (entry := json.loads(line))]
     figures = {name: result.metrics[name] for name in ("abs_rel", "delta1")}
-    figures |= {"edge_abs_rel": part["abs_rel"] for part in result.parts(["near edges"]).values()}
+    if edges := result.parts(["near edges"]):
+        figures["edge_abs_rel"] = edges["near edges"]["abs_rel"]
     figures |= {"first_loss": entries[0]["loss"], "last_loss": entries[-1]["loss"]}
     figures |= {name: value for name, value in entries[-1].items() if name.startswith("size_")}
-    if data.startswith("synthetic:") and getattr(model.module, "second_view", None) == "right":
+    if data.startswith("synthetic:") and "=" in data and getattr(model.module, "second_view", None) == "right":
         figures |= simulator_geometry(model, data)
     asked = [settings.num_steps, data, protocol]
     files.write_json(path, {"config": settings.to_dict(), "asked": asked, "figures": figures})
@@ -107,7 +116,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workdir", type=Path, default=Path("runs/ablation"))
     parser.add_argument("--out", type=Path, default=Path("experiments/results"))
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="MODEL/ROW")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="MODEL/ROW")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--data", default=DATA)
@@ -116,11 +125,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     logging.getLogger("depthjax").setLevel(logging.WARNING)
     base_model = config.load(args.config).model.name if args.config else ""
+    source = args.data
+    if (dataset := open_dataset(source)).name == "synthetic" and not dataset.prepared:
+        # Drawing the scenes takes as long as a small run, so it is done once for all.
+        source = f"synthetic:{prepare(dataset, views=SECOND_VIEWS).source}"
     runs: Runs = {}
     for row in (row for row in args.rows if row.startswith(base_model)):
         for seed in range(args.seeds):
-            settings = row_config(row, seed, args.steps, args.data, args.config)
-            runs.setdefault(row, []).append(run_one(settings, args.workdir / row / f"seed{seed}", args.protocol))
+            settings = row_config(row, seed, args.steps, source, args.config)
+            runs.setdefault(row, []).append(
+                run_one(settings, args.workdir / row / f"seed{seed}", args.data, args.protocol)
+            )
             print(row, seed, runs[row][-1], flush=True)
     method = {"data": args.data, "protocol": args.protocol, "steps": args.steps, "config": args.config}
     files.write_json(args.out / "ablation.json", {**method, "environment": environment(), "runs": runs})

@@ -168,7 +168,7 @@ def test_synthetic_scenes_are_seeded_distinct_and_exact():
         (first.image != image).mean() > 0.5
         for image in (*others, open_dataset("synthetic").split("train").frames[0].image.load())
     )
-    road = np.asarray(first.camera.unproject(first.depth))[-8:, 150:170].reshape(-1, 3).astype(float)
+    road = np.asarray(first.camera.unproject(first.depth))[-3:, 155:175].reshape(-1, 3).astype(float)
     normal = np.linalg.lstsq(road, np.ones(len(road)))[0]
     assert_allclose(road @ normal, 1, atol=1e-4)
     assert 1.62 <= 1 / np.linalg.norm(normal) <= 1.68

@@ -233,8 +233,9 @@ def test_the_report_in_a_browser(cli, runs, tmp_path):
     cli("eval", "--model", runs("V2Depth"), "--data", data, "--protocol", "plain", "--report", tmp_path / "r.html")
     # The page allows no script, so a page around it does the looking.
     (tmp_path / "look.html").write_text(
-        """<iframe src="r.html" width=400 onload="const d = this.contentDocument; document.body.textContent = JSON.stringify([
-        [...d.images].filter(i => i.naturalWidth == 600).length, d.querySelector('h3').textContent.includes('id=injected'),
+        """<iframe src="r.html" width=400 onload="const d = this.contentDocument;
+        document.body.textContent = JSON.stringify([[...d.images].filter(i => i.naturalWidth == 600).length,
+        d.querySelector('h3').textContent.includes('id=injected'),
         d.querySelector('#injected'), d.documentElement.scrollWidth <= 400])"></iframe>"""
     )
     quiet = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"

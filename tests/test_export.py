@@ -39,7 +39,7 @@ def test_stablehlo_runs_without_depthjax_on_any_batch(cli, runs, tmp_path, name)
         "np.save('out.npy', model.call(*np.load('in.npz').values()))"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
-    assert_allclose(np.load(tmp_path / "out.npy"), depthjax.load(runs(name)).predict(IMAGES, FOCALS), rtol=5e-3)
+    assert_allclose(np.load(tmp_path / "out.npy"), depthjax.load(runs(name)).predict(IMAGES, FOCALS), rtol=1e-4)
 
 
 def test_an_export_that_differs_is_not_written(model, tmp_path, monkeypatch):

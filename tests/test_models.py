@@ -15,6 +15,7 @@ from depthjax.models.ablations import ABLATIONS
 from depthjax.models.pmpnet.model import move, soft_depth
 from depthjax.models.pmpnet.window import blend_over_window
 from depthjax.models.pretrained import with_backbone_weights
+from depthjax.models.v2depth.simulator import Simulation
 from tests.helpers import FIXTURES, MICRO, assert_trees_close
 
 IMAGES = np.random.default_rng(0).random((3, 2, 21, 50, 3), np.float32)
@@ -93,6 +94,16 @@ def test_examples_without_stereo_are_left_out_of_the_contrastive_loss():
     module = build("V2Depth")
     output, _ = forward(module, random_variables(module), CAMERA, VIEW._replace(present=np.zeros(2, bool)), True)
     assert (output.losses["contrastive"].total, output.losses["contrastive"].count) == (0, 0)
+
+
+def test_the_surface_error_is_zero_only_where_rays_end_on_the_surface():
+    depths, surface = jnp.array([2.0, 4.0]), jnp.array([[[4.0, 4, 4, 2, 4]]])
+    ending_at = lambda sample: Simulation(
+        None, jax.nn.one_hot(jnp.full((1, 1, 5), sample), 2), depths, 4 / depths[None]
+    )
+    assert_allclose(ending_at(0).surface_error(surface).ravel() / np.log(2), [1, 0, 1, 1, 1], atol=1e-6)
+    assert_allclose(ending_at(1).surface_error(surface).ravel() / np.log(2), [0, 0, 1, 0, 0], atol=1e-6)
+    assert ending_at(0).in_frame.ravel().tolist() == [True, True, True, False, False]
 
 
 def test_the_simulated_view_warps_back_onto_the_reference():

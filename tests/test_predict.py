@@ -31,6 +31,7 @@ def record(path):
 
 def with_exif(**tags):
     exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 1
     exif.get_ifd(ExifTags.IFD.Exif).update({getattr(ExifTags.Base, name): value for name, value in tags.items()})
     return exif
 
@@ -137,7 +138,7 @@ def test_batches_lists_and_the_pure_function_agree(model):
     singly = [model.predict(image, focal) for image, focal in zip(batch, focals, strict=True)]
     assert_array_equal(model.predict(batch, focals), singly)
     assert_array_equal(model.predict(list(batch), focals), singly)
-    assert_allclose(jax.jit(jax.vmap(model.function, (None, 0, 0)))(model.variables, batch, focals), singly, rtol=5e-3)
+    assert_allclose(jax.jit(jax.vmap(model.function, (None, 0, 0)))(model.variables, batch, focals), singly, rtol=1e-4)
     loss = lambda image, focal: jnp.log(model.function(model.variables, image, focal)).mean()
     by_image, by_focal = jax.jit(jax.grad(loss, (0, 1)))(batch[0].astype(np.float32), 80.0)
     assert by_focal == pytest.approx(1 / 80, rel=1e-4)

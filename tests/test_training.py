@@ -199,7 +199,8 @@ def test_config_files_reject_unknown_keys(cli, tmp_path):
     with pytest.raises(AttributeError, match="batch_size"):
         config.load("v2depth_tiny").batchsize = 8
     (path := tmp_path / "own.py").write_text(
-        "from depthjax import config\ndef get_config():\n    c = config.load('default').unlock()\n    c.sead = 1\n    return c"
+        "from depthjax import config\ndef get_config():\n"
+        "    c = config.load('default').unlock()\n    c.sead = 1\n    return c"
     )
     assert "did you mean 'seed'" in cli("train", "--config", path, "--workdir", tmp_path, status=2)
 

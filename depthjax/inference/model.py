@@ -91,7 +91,9 @@ class DepthModel:
         """The module's arguments as a batch of one, and the part of its output that shows the image."""
         place = self.description.framing.for_prediction(image.shape[:2], camera)
         camera = Camera(*np.asarray(place.camera(camera), np.float32))
-        row = place.image(image), camera, view and view._replace(image=place.image(view.image))
+        # Rounding to uint8 again would move depth by up to 0.5%, away from what `function` and the exports give.
+        fed = functools.partial(place.image, rounded=False)
+        row = fed(image), camera, view and view._replace(image=fed(view.image))
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], row), place.window
 
     def network_depth(self, image: np.ndarray, camera: Camera, view: View | None = None) -> np.ndarray:

@@ -22,7 +22,7 @@ def _record(directory: Path, stem: str) -> tuple[str | None, list[str]]:
     """The input whose outputs have this stem, and those outputs, if an earlier prediction left a record."""
     with contextlib.suppress(InputError, KeyError, TypeError):
         record = files.read_json(directory / f"{stem}{RECORD}")
-        return record["input"], record["outputs"]
+        return str(record["input"]), [str(name) for name in record["outputs"]]
     return None, []
 
 
@@ -57,20 +57,33 @@ def output_names(path: Path, stem: str, formats: Collection[str]) -> list[str]:
     return sorted({stem + (VIDEO_PREVIEW if kind == "preview" else VIDEO_FRAMES) for kind in formats})
 
 
+def _earlier_claims(inputs: Sequence[Path], out: Path) -> dict[str | None, tuple[str, list[str]]]:
+    """The stem and outputs that each input was given before, by its resolved path."""
+    wanted = {path.stem for path in inputs}
+    stems = (path.stem for path in out.glob(f"*{RECORD}"))
+    records = {stem: _record(out, stem) for stem in stems if {stem, stem.rpartition("-")[0]} & wanted}
+    return {owner: (stem, outputs) for stem, (owner, outputs) in sorted(records.items())}
+
+
 def claim_stems(inputs: Sequence[Path], out: Path, formats: Collection[str]) -> list[tuple[str, list[str]]]:
     """For each input, its own stem if that is free, else with -2, -3, ..., and its earlier outputs under that stem."""
-    existing = {_key(path.name) for path in out.iterdir()}
+    existing, earlier = {_key(path.name) for path in out.iterdir()}, _earlier_claims(inputs, out)
     taken = {_key(path.resolve().name) for path in inputs if path.resolve().parent == out.resolve()}
     numbers: dict[str, Iterator[int]] = {}  # Kept per stem, or many inputs with one name would take quadratic time.
+
+    def candidates(path: Path) -> Iterator[tuple[str, list[str]]]:
+        if claim := earlier.get(str(path.resolve())):
+            yield claim
+        for number in numbers.setdefault(_key(path.stem), itertools.count(1)):
+            yield path.stem if number == 1 else f"{path.stem}-{number}", []
+
     claims = []
     for path in inputs:
-        for number in numbers.setdefault(_key(path.stem), itertools.count(1)):
-            stem = path.stem if number == 1 else f"{path.stem}-{number}"
+        for stem, own in candidates(path):
             names = {_key(name) for name in (stem + RECORD, *output_names(path, stem, formats))}
-            owner, earlier = _record(out, stem)
-            own = {_key(name) for name in (stem + RECORD, *earlier)} if owner == str(path.resolve()) else set()
-            if not names & taken and not (names - own) & existing:
+            replaceable = {_key(name) for name in (stem + RECORD, *own)} if own else set()
+            if not names & taken and not (names - replaceable) & existing:
                 break
         taken |= names
-        claims.append((stem, earlier))
+        claims.append((stem, own))
     return claims

@@ -38,7 +38,7 @@ def _bounded(log_depth: jax.Array) -> jax.Array:
 
 
 class V2Depth(nn.Module):
-    """Metric depth from one image. The defaults are the paper's model for KITTI at 320x960.
+    """Metric depth from one image. The defaults are for KITTI at 320x960.
 
     In training, `apply` needs `rngs={"sampling": key}` and `mutable=["batch_stats"]`.
     """
@@ -58,6 +58,7 @@ class V2Depth(nn.Module):
     temporal: bool = False  # match against the next frame instead of a virtual view
     view_loss: str = "contrastive"  # or "mse"
     view_loss_weight: float = 0.1
+    surface_weight: float = 0.1  # ties the rays to the initial depth; the paper has no such term
     temperature: float = 0.1
     remat: bool = False  # recompute activations in the backward pass, to save memory
     dtype: Any = jnp.float32
@@ -103,7 +104,11 @@ class V2Depth(nn.Module):
         terms: dict[str, losses.Term] = {}
         extras: dict[str, Any] = {"reference_features": reference}
         if self.stages:
-            match = (self._next_frame if self.temporal else self._virtual_view)(reference, second, camera, view, train)
+            if self.temporal:
+                match = self._next_frame(reference, second, camera, view)
+            else:
+                initial = jax.lax.stop_gradient(jnp.exp(log_depth) * middle)
+                match = self._virtual_view(reference, second, initial, scale, view, train)
             refiner_class: Any = nn.remat(Refiner) if self.remat else Refiner
             refiner = refiner_class(self.hidden, self.hidden // 2, self.attention, self.dtype, name="refiner")
             context_features = encoder(2 * self.hidden, name="context_net")(x, train=train)
@@ -134,7 +139,13 @@ class V2Depth(nn.Module):
 
     @nn.nowrap
     def _virtual_view(
-        self, reference: jax.Array, real: jax.Array | None, camera: ops.Camera, view: View | None, train: bool
+        self,
+        reference: jax.Array,
+        real: jax.Array | None,
+        initial: jax.Array,
+        scale: jax.Array,
+        view: View | None,
+        train: bool,
     ) -> _Match:
         baseline = jnp.full(reference.shape[0], self.virtual_baseline)
         if view is not None and train:
@@ -146,15 +157,17 @@ class V2Depth(nn.Module):
         terms = {}
         extras = {
             "simulated_features": virtual.features,
-            "simulated_depth": metres_per_canonical(camera, self.canonical_focal) / virtual.inverse_depth,
-            "simulated_in_frame": virtual.in_frame,
+            "simulated_depth": virtual.depth * scale,
         }
+        if self.surface_weight:
+            terms["surface"] = losses.masked_mean(virtual.surface_error(initial), weight=self.surface_weight)
         if view is not None and real is not None:
             valid = virtual.in_frame & jnp.asarray(view.present)[..., None, None]
             if self.view_loss == "mse":
                 error = losses.feature_squared_error(virtual.features, real)
             else:
-                shifted = jnp.abs(over_grid(focal_baseline) * virtual.inverse_depth) > 1
+                # By the supervised estimate. The simulator could escape this negative by shrinking its own shift.
+                shifted = jnp.abs(over_grid(focal_baseline) / initial) > 1
                 error = losses.contrastive_error(
                     virtual.features, real, reference, valid=valid, shifted=shifted, temperature=self.temperature
                 )
@@ -168,7 +181,7 @@ class V2Depth(nn.Module):
 
     @nn.nowrap
     def _next_frame(
-        self, reference: jax.Array, following: jax.Array | None, camera: ops.Camera, view: View | None, train: bool
+        self, reference: jax.Array, following: jax.Array | None, camera: ops.Camera, view: View | None
     ) -> _Match:
         if view is None or following is None:
             raise InputError("the temporal model needs the next frame as well as the image")

@@ -30,13 +30,14 @@ class AttentionWeights(nn.Module):
     def __call__(self, context: jax.Array) -> jax.Array:
         batch, height, width, _ = context.shape
         position = dense(self.features, self.dtype, use_bias=False, name="position")(position_features(height, width))
-        query, key = (
-            (dense(self.features, self.dtype, use_bias=False, name=name)(context) + position).reshape(
-                batch, height * width, self.features
-            )
-            for name in ("query", "key")
-        )
-        logits = jnp.einsum("bqc,bkc->bqk", query, key, preferred_element_type=jnp.float32)
+
+        def embed(name: str) -> jax.Array:
+            x = dense(self.features, self.dtype, use_bias=False, name=name)(context) + position
+            # Unnormalised, the logits grow until every query attends to one and the same cell.
+            x = nn.LayerNorm(dtype=self.dtype, use_bias=False, name=f"{name}_norm")(x)
+            return x.reshape(batch, height * width, self.features)
+
+        logits = jnp.einsum("bqc,bkc->bqk", embed("query"), embed("key"), preferred_element_type=jnp.float32)
         return jax.nn.softmax(logits * self.features**-0.5).astype(self.dtype)
 
 

@@ -19,8 +19,29 @@ class Simulation(NamedTuple):
     """The virtual view."""
 
     features: jax.Array  # [B, H, W, C]
-    inverse_depth: jax.Array  # [B, H, W], the mean over each ray's weights
-    in_frame: jax.Array  # [B, H, W], whether the ray most likely ends inside the reference view
+    weights: jax.Array  # [B, H, W, S], where each ray ends
+    depths: jax.Array  # [S], of the samples
+    shifts: jax.Array  # [B, S], from a ray's column to where each sample lies in the reference view
+
+    @property
+    def depth(self) -> jax.Array:
+        """`[B, H, W]`: the depth that the weights imply, as a mean over inverse depth."""
+        return 1 / (self.weights / self.depths).sum(-1)
+
+    @property
+    def in_frame(self) -> jax.Array:
+        """`[B, H, W]`: whether the ray most likely ends inside the reference view."""
+        width = self.weights.shape[2]
+        return (self.weights * within(jnp.arange(width)[:, None] + self.shifts[:, None, None], width)).sum(-1) > 0.5
+
+    def surface_error(self, reference_depth: jax.Array) -> jax.Array:
+        """`[B, H, W]`: how far, in log depth, each ray ends from the surface that `reference_depth` describes.
+
+        This is not in the paper. With a feature loss alone the encoder learns to encode each cell's column, which
+        any small shift reproduces, and the rays end far away whatever the scene.
+        """
+        surface = sample_shifted(1 / reference_depth[..., None], self.shifts)[..., 0]
+        return (self.weights * jnp.abs(jnp.log(surface * self.depths))).sum(-1)
 
 
 class Simulator(nn.Module):
@@ -55,9 +76,4 @@ class Simulator(nn.Module):
         # Eq. 2 and 3. Spacing is in steps of inverse depth, in which the samples are even.
         spacing = jnp.diff(along, append=1.0) * self.samples
         weights = ops.rendering_weights(density, spacing, opaque_end=True)
-        inside = within(jnp.arange(width)[:, None] + shifts[:, None, None, :], width)
-        return Simulation(
-            features=ops.render_rows(features, weights, shifts),
-            inverse_depth=(weights * inverse_depth).sum(-1),
-            in_frame=(weights * inside).sum(-1) > 0.5,
-        )
+        return Simulation(ops.render_rows(features, weights, shifts), weights, 1 / inverse_depth, shifts)
