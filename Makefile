@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint format
+.PHONY: install demo test test-onnx lint format
 
 install: $(VENV)/.installed
 
@@ -17,6 +17,11 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# ONNX export holds back JAX and Orbax, so it has an environment of its own.
+test-onnx:
+	$(MAKE) install VENV=$(VENV)-onnx EXTRAS=onnx,dev
+	$(VENV)-onnx/bin/pytest tests/test_onnx.py tests/test_stored_formats.py
 
 lint: install
 	$(BIN)/ruff check .

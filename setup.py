@@ -34,7 +34,7 @@ setup(
         "ml-collections>=1.1",
         "numpy>=2,<2.6",  # TensorFlow 2.22 does not import with NumPy 2.6.
         "optax>=0.2.9",
-        "orbax-checkpoint>=0.12.13",
+        "orbax-checkpoint>=0.11.36",
         "pillow>=11",
         "safetensors>=0.5",
         "scipy>=1.13",
@@ -47,6 +47,8 @@ setup(
     extras_require={
         "cuda": ["jax[cuda12]"],
         "tpu": ["jax[tpu]"],
+        # jax2onnx caps Orbax, and needs flax.nnx, which does not import with JAX 0.12.2.
+        "onnx": ["jax2onnx>=0.20", "onnxruntime", "jax<=0.12.1"],
         "dev": ["import-linter", "mypy", "pytest", "ruff"],
     },
 )

@@ -10,17 +10,18 @@ def get_config() -> ConfigDict:
     return derive(
         "default",
         {
-            "num_steps": 700,
-            "data.image_size": (80, 256),
+            "num_steps": 900,
+            "data.image_size": (64, 192),
             "model.encoder_blocks": (2, 2, 2),
             "model.features": 32,
             "model.hidden": 32,
             "model.ray_samples": 16,
             "model.stages": 2,
             "model.iterations": 2,
-            "augment.max_zoom": 1.4,
+            "model.view_loss_weight": 0.02,  # At this size KITTI's disparity is mostly below one feature cell.
+            "augment.max_zoom": 1.7,
             "optimizer.learning_rate": 5e-4,
-            "checkpoint_every": 250,
-            "validation.every": 250,
+            "checkpoint_every": 300,
+            "validation.every": 300,
         },
     )

@@ -42,9 +42,11 @@ def run(config: ConfigDict, workdir: files.PathLike) -> tuple[Result, Result] | 
     model, source = load(workdir), config.data.sources[0]
     dataset = open_dataset(source)
     baseline = RowMedians.of(np.stack([frame.truths[DEPTH].load() for frame in dataset.split("train").frames[:200]]))
-    examples = [load_example(frame, DEPTH) for frame in dataset.split("test").frames[:6]]
-    rows = [(example.image, example.depth, model.predict(example.image, example.camera.fx)) for example in examples]
-    doubled = [tuple(np.repeat(np.repeat(array, 2, 0), 2, 1) for array in row) for row in rows]
-    picture = pictures.comparison(doubled, model.description.depth_range)
+    rows = []
+    for frame in dataset.split("test").frames[:4]:
+        image = frame.image.load()
+        row = image, frame.truths[DEPTH].load(), model.predict(image, frame.camera.fx)
+        rows.append([array.repeat(2, 0).repeat(2, 1) for array in row])
+    picture = pictures.comparison(rows, model.description.depth_range)
     files.write_whole(files.location(workdir) / PICTURE, images.encode(picture))
     return evaluate(model, source), evaluate(baseline, source)

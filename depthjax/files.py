@@ -15,6 +15,7 @@ from etils import epath
 from depthjax.errors import InputError
 
 PathLike = str | os.PathLike[str]
+_LITTER = (".", "__MACOSX")
 
 
 def cache_directory() -> Path:
@@ -43,7 +44,7 @@ def entries(directory: Path) -> list[Path]:
     """The directory's entries in name order, without what file managers and archivers leave behind."""
     if not directory.is_dir():
         return []
-    return sorted(path for path in directory.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    return sorted(path for path in directory.iterdir() if not path.name.startswith(_LITTER))
 
 
 def child(directory: Path, name: str) -> Path:
@@ -57,8 +58,9 @@ def directories(root: Path, depth: int) -> Iterator[Path]:
     level = [root]
     for _ in range(depth):
         yield from level
-        with_children = (sorted(os.scandir(parent), key=lambda entry: entry.name) for parent in level)
-        level = [Path(e) for found in with_children for e in found if e.is_dir() and not e.name.startswith((".", "__"))]
+        # A disk's lost+found cannot be read, and is no reason to stop.
+        found = (entry for parent in level if os.access(parent, os.R_OK) for entry in os.scandir(parent))
+        level = sorted(Path(entry) for entry in found if entry.is_dir() and not entry.name.startswith(_LITTER))
     yield from level
 
 

@@ -60,9 +60,7 @@ def sheet(rows: Sequence[Sequence[np.ndarray]], gap: int = 2) -> np.ndarray:
     return page
 
 
-def comparison(
-    examples: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]], depth_range: Range, unit: str = "m"
-) -> np.ndarray:
+def comparison(examples: Sequence[Sequence[np.ndarray]], depth_range: Range, unit: str = "m") -> np.ndarray:
     """A row of image, truth and prediction for each example."""
     rows = [
         [

@@ -7,15 +7,13 @@ Size = tuple[int, int]
 
 
 def resize_image(image: np.ndarray, size: Size, *, rounded: bool = True) -> np.ndarray:
-    """Resizes uint8 RGB bilinearly, with antialiasing. Unless `rounded`, it gives float32, as `jax.image.resize` does."""
+    """Resizes uint8 RGB bilinearly, with antialiasing. Unless `rounded`, the result is float32."""
     if image.shape[:2] == size:
         return image if rounded else image.astype(np.float32)
-    whole, how = Image.fromarray(image), (size[::-1], Image.Resampling.BILINEAR)
-    return (
-        np.asarray(whole.resize(*how))
-        if rounded
-        else np.stack([band.convert("F").resize(*how) for band in whole.split()], -1)
-    )
+    whole = Image.fromarray(image)
+    layers = [whole] if rounded else [band.convert("F") for band in whole.split()]
+    resized = [np.asarray(layer.resize(size[::-1], Image.Resampling.BILINEAR)) for layer in layers]
+    return resized[0] if rounded else np.stack(resized, -1)
 
 
 def _centres(source: int, target: int) -> np.ndarray:

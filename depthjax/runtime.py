@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def enable_compilation_cache() -> None:
     """Keeps compiled programs on disk, unless the user has chosen a directory or turned the cache off."""
-    if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.config.values["jax_enable_compilation_cache"]:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_directory() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         compilation_cache.reset_cache()  # JAX looks for a cache only once, at its first compilation.

@@ -26,7 +26,7 @@ from depthjax.views import SECOND_VIEWS
 from experiments.geometry import simulator_geometry
 
 # A wide baseline, so that the typical disparity exceeds a feature cell at this size.
-DATA = "synthetic:size=64x192,baseline=1.6,seed=1,train=2000,test=100"
+DATA = "synthetic:size=64x192,baseline=1.6,seed=1,train=1600,test=100"
 SMALL = {
     "V2Depth": {},
     "PMPNet": {
@@ -118,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("experiments/results"))
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="MODEL/ROW")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--data", default=DATA)
     parser.add_argument("--protocol", default="plain")
     parser.add_argument("--config", help="a base config, such as v2depth_kitti, instead of the small models")

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import av
@@ -10,6 +11,8 @@ from PIL import ExifTags, Image
 
 import depthjax
 from depthjax import InputError, images
+from depthjax.data import streets
+from depthjax.data.readers import synthetic
 from depthjax.inference import fit_scale, internal_pictures, predict_files, video
 from depthjax.inference.outputs import Prediction
 from depthjax.ops import Camera
@@ -67,6 +70,16 @@ def test_the_cloud_drops_flying_pixels_and_unsupervised_rows_and_the_png_never_w
     (tmp_path / "d.png").write_bytes(prediction.encode("png", 256))
     assert images.read_depth(tmp_path / "d.png", 1)[0, [0, 1, 5, 9]].tolist() == [1, 1280, 25600, 65535]
     assert prediction.beyond_png(256) == 40
+
+
+def test_a_cloud_of_synthetic_ground_is_flat_and_at_the_cameras_height():
+    settings = synthetic.Settings()
+    street = dataclasses.replace(streets.random_street(*settings.path("test", 0)), boxes=[])
+    image, depth = streets.render(street, settings.camera, (96, 320))
+    prediction = Prediction(image, np.where(depth > 0, depth, 1e3), settings.camera, "m", (1, 9), unsupervised_top=0.55)
+    points = read_ply(prediction.encode("ply", 256))["xyz"]
+    assert len(points) > 320 * 38
+    assert_allclose(street.cameras[0].inverse().apply(points[None])[0, :, 1], 0, atol=1e-3)
 
 
 def test_training_records_the_rows_that_it_never_supervised(real_data):

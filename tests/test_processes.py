@@ -33,6 +33,10 @@ def test_a_killed_run_ends_bit_for_bit_where_an_unbroken_one_does(unbroken, tmp_
     assert logged(tmp_path, "loss") == logged(unbroken[1], "loss")
 
 
+def test_help_imports_no_numerical_library():
+    assert "predict" in finish(start(["--help"], prelude="sys.modules['jax'] = sys.modules['numpy'] = None"))
+
+
 def test_evaluation_and_prediction_need_no_tensorflow(cli, unbroken, tmp_path):
     write_folder(tmp_path / "in")
     cli("prepare", "folder", tmp_path / "in", "--data-dir", tmp_path / "d")

@@ -10,6 +10,7 @@ import signal
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import depthjax
 from depthjax import InputError, config, files, runtime
@@ -110,8 +111,25 @@ def test_changed_settings_or_data_and_a_second_run_are_refused(cli, copy, finish
     assert (copy / "run.json").read_bytes() == (finished / "run.json").read_bytes()
 
 
-def _largest(folder):
-    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+@pytest.mark.parametrize("name", ["run.json", "metrics.jsonl"])
+def test_another_programs_files_are_not_replaced(cli, tmp_path, name):
+    (tmp_path / name).write_text('{"step": 5}\n')
+    assert "run.json" in cli(*as_arguments(micro()), "--workdir", tmp_path, status=2)
+    assert (tmp_path / name).read_text() == '{"step": 5}\n'
+
+
+def test_a_run_starts_from_the_backbone_weights_and_draws_the_rest(tmp_path):
+    changes = {"backbone_weights": str(tmp_path / "w.safetensors"), "ablation": "idp", "model.encoder_blocks": (0, 0)}
+    norm = {f"bn1.{name}": np.full(4, 7, np.float32) for name in ("weight", "bias", "running_mean", "running_var")}
+    safetensors.numpy.save_file(
+        {"conv1.weight": np.full((4, 3, 7, 7), 7, np.float32), **norm}, changes["backbone_weights"]
+    )
+    plan = depthjax.training.cost.plan_for(micro("V2Depth", changes), 4)
+    variables = depthjax.training.startup.starting_state(plan, files.location(tmp_path)).variables
+    assert {
+        leaf.mean() for tree in variables.values() for leaf in jax.tree.leaves(tree["feature_net"]["resnet18"])
+    } == {7}
+    assert 0 < variables["params"]["depth_head"]["Conv_0"]["kernel"].std() < 1
 
 
 def _swap_in_older_weights(step):
@@ -184,6 +202,7 @@ def test_nothing_compiles_after_the_first_step_and_validation(tmp_path, monkeypa
         (["--config.data.truth_type=raw"], "has no truth type 'raw'"),
         (["--config.validation.protocol=nyu_eigen"], "nyu_eigen needs 640x480"),
         (["--config.init_from=absent"], "absent: does not exist"),
+        (["--config.backbone_weights=absent.safetensors"], "absent.safetensors: cannot read"),
         (["--data", "folder:absent"], "absent: no such directory"),
         (["--data", "some/folder"], "should be DATASET:SOURCE"),
         (["--data", "synthetic:size=big"], "nor settings like"),

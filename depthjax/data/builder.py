@@ -53,7 +53,7 @@ class _RecordWriter(tfds.core.writer.ExampleWriter):
                 writer.write(record)
 
 
-class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):
+class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Writes frames in order, shard by shard."""
 
     VERSION = tfds.core.Version(prepared.TFDS_VERSION)

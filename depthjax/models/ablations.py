@@ -1,8 +1,9 @@
 """The rows of the papers' ablation tables, as changes to a config's `model` section."""
 
 import types
+from collections.abc import Mapping
 
-ABLATIONS = types.MappingProxyType(
+ABLATIONS: Mapping[str, Mapping[str, Mapping[str, object]]] = types.MappingProxyType(
     {
         "V2Depth": {  # Table 5
             "idp": {"stages": 0},

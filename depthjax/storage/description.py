@@ -40,9 +40,8 @@ class Description:
         try:
             files.require_version(origin, stored["format_version"], FORMAT_VERSION)
             values = {field.name: stored[field.name] for field in dataclasses.fields(cls)}
-            return cls(
-                **values | {"framing": Framing(**stored["framing"]), "depth_range": tuple(stored["depth_range"])}
-            )
+            values.update(framing=Framing(**stored["framing"]), depth_range=tuple(stored["depth_range"]))
+            return cls(**values)
         except (KeyError, TypeError) as error:
             raise InputError(f"{origin}: is not a description of a depthjax model ({error!r})") from error
 

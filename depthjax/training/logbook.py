@@ -17,6 +17,7 @@ from depthjax import files
 from depthjax.lazy_tensorflow import tensorflow
 
 log = logging.getLogger(__name__)
+FILE = "metrics.jsonl"
 
 
 def _drop_after(path: epath.Path, step: int) -> None:
@@ -30,7 +31,7 @@ class Logbook:
     """Averages the steps' metrics between entries."""
 
     def __init__(self, workdir: epath.Path, config: ConfigDict, start: int) -> None:
-        self._path, self._config = workdir / "metrics.jsonl", config
+        self._path, self._config = workdir / FILE, config
         _drop_after(self._path, start)
         self._tensorboard: Any = None
         if config.tensorboard:

@@ -91,7 +91,7 @@ class _Trainer:
         try:
             abs_rel = self.validate(step, trees["variables"]) if validate else None
         finally:
-            hosts.on_first(lambda: self.saver and self.saver.save(step, trees, abs_rel))
+            hosts.on_first(lambda: self.saver.save(step, trees, abs_rel) if self.saver else None)
 
     def run(self, state: State, batches: Iterator[Batch]) -> int:
         """Returns the last step done."""

@@ -11,7 +11,7 @@ from depthjax import files
 from depthjax.errors import InputError
 from depthjax.storage import checkpoints
 from depthjax.storage.description import FILE, Description
-from depthjax.training import checks, corpus, hosts, plan, validation, workdir
+from depthjax.training import checks, corpus, hosts, logbook, plan, validation, workdir
 from depthjax.training import state as states
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> Description:
     """A run's own description if it has saved anything, else a new one."""
     if not any(checkpoints.steps(directory / kind) for kind in (checkpoints.LATEST, checkpoints.BEST)):
+        if any((directory / name).exists() for name in (FILE, logbook.FILE)):
+            Description.of_run(directory)  # Raises if they are another program's, which must not be replaced.
         validation.check_protocol(parts, config.validation)
         return plan.describe(config, parts)
     stored = Description.of_run(directory)

@@ -102,9 +102,16 @@ def first_state(module: nn.Module, config: ConfigDict, template: State) -> State
     if config.init_from:
         variables = _fitted(template.variables, weights.read(config.init_from)[1], config.init_from)
     else:
-        variables = jax.device_get(jax.jit(initialiser(module, config))(config.seed))
-        if config.backbone_weights:
-            variables = with_backbone_weights(variables, config.backbone_weights)
+        # First, so that a wrong file is found before anything compiles, and jit skips the arrays that it supplies.
+        source = config.backbone_weights
+        given = with_backbone_weights(template.variables, source) if source else template.variables
+
+        def the_rest(seed: Any) -> Any:
+            drawn = initialiser(module, config)(seed)
+            return jax.tree.map(lambda old, new: None if isinstance(old, np.ndarray) else new, given, drawn)
+
+        rest = jax.device_get(jax.jit(the_rest)(config.seed))
+        variables = jax.tree.map(lambda old, new: old if new is None else new, given, rest)
     return zeros(template).replace(variables=variables)  # Adam starts from zeros.
 
 

@@ -34,7 +34,8 @@ class Saver:
 
     def __init__(self, workdir: epath.Path, keep: int) -> None:
         best = newest_sound(workdir / checkpoints.BEST, ["variables"])
-        self._best_step, self._best_score = (best[0], best[2]["abs_rel"]) if best else (0, float("inf"))
+        self._best_step = best[0] if best else 0
+        self._best_score: float = best[2]["abs_rel"] if best else float("inf")
         self._latest = checkpoints.Writer(workdir / checkpoints.LATEST, keep)
         self._best = checkpoints.Writer(workdir / checkpoints.BEST, 1)
 

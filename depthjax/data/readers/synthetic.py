@@ -32,7 +32,7 @@ class Settings:
     def parse(cls, source: str) -> "Settings":
         """Reads comma-separated `key=value` pairs."""
         try:
-            pairs = dict(part.split("=") if "=" in part else ("seed", part) for part in source.split(",") if part)
+            pairs = dict(part.split("=") if "=" in part else ["seed", part] for part in source.split(",") if part)
             if "size" in pairs:
                 pairs["height"], pairs["width"] = pairs.pop("size").split("x")
             settings = cls(**{key: type(getattr(cls, key))(value) for key, value in pairs.items()})

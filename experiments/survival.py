@@ -1,0 +1,118 @@
+"""The long checks of training and preparation on CPU: many kills, and memory over time and over dataset size."""
+
+import argparse
+import os
+import random
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from depthjax import files, images
+from depthjax.storage import checkpoints
+from depthjax.training.plan import environment
+from experiments.processes import finish, kill_once, latest_step, start
+
+# A model that compiles in a second, so that the time goes to what is being checked.
+_TRAIN = ["train", "--config", "examples/small_net_config.py", "--data", "synthetic:size=64x192,train=40"]
+
+
+def _final_arrays(workdir: Path) -> list[bytes]:
+    directory = files.location(workdir) / checkpoints.LATEST
+    trees, _ = checkpoints.restore(directory, latest_step(workdir), ["variables", "optimizer"])
+    return [leaf.tobytes() for leaf in jax.tree.leaves(trees)]
+
+
+def kills(root: Path, count: int) -> dict[str, Any]:
+    """Whether a run that is killed `count` times, half of them aimed at a save, ends where an unbroken one does."""
+    arguments = [
+        *_TRAIN,
+        f"--config.num_steps={60 * count}",
+        "--config.checkpoint_every=20",
+        "--config.tensorboard=False",
+    ]
+    finish(start([*arguments, "--workdir", root / "unbroken"]))
+    results = {}
+    for seed, pipeline in enumerate(("memory", "tfds")):
+        command, workdir, rng = [*arguments, f"--config.pipeline={pipeline}"], root / pipeline, random.Random(seed)
+        cut = sum(kill_once(command, workdir, rng, during_save=i % 2 == 0, within_s=0.3) for i in range(count))
+        finish(start([*command, "--workdir", workdir]))
+        identical = _final_arrays(workdir) == _final_arrays(root / "unbroken")
+        results[pipeline] = {"kills": count, "saves_cut_short": cut, "identical": identical}
+    return results
+
+
+def _resident_mib(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def memory(root: Path, steps: int) -> dict[str, Any]:
+    """Resident memory and the count of compilations at each tenth of a run that logs, validates and saves."""
+    every = [f"--config.{key}={steps // 10}" for key in ("checkpoint_every", "validation.every")]
+    arguments = [
+        *_TRAIN,
+        "--workdir",
+        root / "memory_run",
+        f"--config.num_steps={steps}",
+        "--config.pipeline=tfds",
+        *every,
+    ]
+    process = start(arguments, prelude="import jax; jax.config.update('jax_log_compiles', True)")
+    resident, compilations, compiled = [], [], 0
+    for line in process.stdout or ():
+        compiled += "Compiling" in line
+        if ": validation" in line:
+            resident.append(round(_resident_mib(process.pid)))
+            compilations.append(compiled)
+    finish(process)
+    return {"steps": steps, "resident_mib": resident, "compilations": compilations}
+
+
+def preparation(root: Path, frames: int) -> dict[str, Any]:
+    """Time and peak memory of `prepare`, for a folder of KITTI-sized stereo frames and one ten times as large."""
+    rng = np.random.default_rng(0)
+    (root / "image.jpg").write_bytes(images.encode(rng.integers(0, 64, (375, 1242, 3), np.uint8), "JPEG"))
+    depth = rng.integers(500, 20_000, (375, 1242)) * (rng.random((375, 1242)) < 0.05)
+    (root / "depth.png").write_bytes(images.encode(depth.astype(np.uint16)))
+    results = {}
+    for count in (1, frames, 10 * frames):
+        split = root / f"source{count}" / "train"
+        for part, file in (("left", "image.jpg"), ("right", "image.jpg"), ("depth", "depth.png")):
+            (split / part).mkdir(parents=True)
+            for index in range(count):
+                (split / part / f"{index}{Path(file).suffix}").symlink_to(root / file)
+        (split / "cameras.csv").write_text("name,fx,fy,cx,cy,baseline_m,depth_scale\n*,720,720,620,187,0.54,256\n")
+        began, process = (
+            time.perf_counter(),
+            start(["prepare", "folder", split.parent, "--data-dir", root / "prepared"]),
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise RuntimeError(process.communicate()[0])
+        results[count] = {"seconds": round(time.perf_counter() - began, 1), "peak_mib": usage.ru_maxrss // 1024}
+        shutil.rmtree(root / "prepared")
+    return results
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command. It needs Linux."""
+    checks = {"kills": (kills, 20), "memory": (memory, 2000), "preparation": (preparation, 300)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("check", choices=checks)
+    parser.add_argument("--out", type=Path, default=Path("experiments/results"))
+    args = parser.parse_args(argv)
+    check, size = checks[args.check]
+    with tempfile.TemporaryDirectory() as root:
+        print(result := check(Path(root), size))
+    files.write_json(args.out / f"{args.check}.json", {"result": result, "environment": environment()})
+    if args.check == "kills" and not all(run["identical"] for run in result.values()):
+        raise SystemExit("a killed run ended somewhere else")
+
+
+if __name__ == "__main__":
+    main()
