@@ -78,7 +78,7 @@ def test_a_cloud_of_synthetic_ground_is_flat_and_at_the_cameras_height():
     image, depth = streets.render(street, settings.camera, (96, 320))
     prediction = Prediction(image, np.where(depth > 0, depth, 1e3), settings.camera, "m", (1, 9), unsupervised_top=0.55)
     points = read_ply(prediction.encode("ply", 256))["xyz"]
-    assert len(points) > 320 * 38
+    assert points[:, 2].max() > 40  # The ground is kept to about 29 camera heights.
     assert_allclose(street.cameras[0].inverse().apply(points[None])[0, :, 1], 0, atol=1e-3)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.interpreters import partial_eval
 
 from depthjax import files, images
 from depthjax.data import open_dataset
@@ -50,11 +51,21 @@ def _onnx(model: DepthModel, size: Size) -> tuple[bytes, Run]:
             "its own, and convert an exported safetensors file there."
         ) from error
     specs = [jax.ShapeDtypeStruct(("batch", *size, 3), np.uint8), jax.ShapeDtypeStruct(("batch",), np.float32)]
-    graph = jax2onnx.to_onnx(_closed(model), specs, input_names=["image", "focal_px"], output_names=["depth"])
+    # jax2onnx replaces jax.numpy's and Flax's functions while it traces, and several of its versions are wrong here.
+    # Tracing one image first hands it nothing but primitives.
+    traced = jax.make_jaxpr(_closed(model))(np.zeros((*size, 3), np.uint8), np.float32(1))
+    needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True], instantiate=True)
+    batched = jax.vmap(lambda image, focal_px: jax.core.eval_jaxpr(needed, traced.consts, image, focal_px)[0])
+    try:
+        graph = jax2onnx.to_onnx(batched, specs, input_names=["image", "focal_px"], output_names=["depth"])
+    except Exception as error:  # A user's own model can hold anything.
+        raise InputError(f"jax2onnx cannot convert this model: {error!r}") from error
     units = "metres" if model.metric else "relative"
     graph.metadata_props.add(key="depthjax", value=json.dumps({"format_version": 1, "units": units}))
     content = graph.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # It would list every constant that it folds away.
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     return content, lambda image, focal_px: session.run(None, {"image": image, "focal_px": focal_px})[0]
 
 

@@ -43,6 +43,15 @@ class BasicBlock(nn.Module):
         return nn.relu(x + y)
 
 
+def _max_pool(x: jax.Array) -> jax.Array:
+    """3x3 with stride 2. `nn.max_pool` under vmap has no ONNX form; slices do."""
+    x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], mode="edge")
+    for axis in (1, 2):
+        taps = (jax.lax.slice_in_dim(x, start, x.shape[axis] - 2 + start, 2, axis) for start in range(3))
+        x = functools.reduce(jnp.maximum, taps)
+    return x
+
+
 def block_class(remat: bool) -> Any:
     """With `remat`, a block recomputes its activations in the backward pass instead of keeping them."""
     return nn.remat(BasicBlock) if remat else BasicBlock
@@ -61,7 +70,7 @@ class ResNet18(nn.Module):
     def __call__(self, x: jax.Array, *, train: bool = False, counted: jax.Array | None = None) -> list[jax.Array]:
         norm = batch_norm(train, self.axis_name, self.dtype, counted)
         x = nn.relu(norm("bn1", conv(self.width, 7, self.dtype, stride=2, use_bias=False, name="conv1")(x)))
-        x = nn.max_pool(x, window_shape=(3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        x = _max_pool(x)
         pyramid = []
         for stage, count in enumerate(self.blocks):
             for block in range(count):

@@ -14,7 +14,7 @@ def rendering_weights(density: jax.Array, spacing: ArrayLike, *, opaque_end: boo
     """
     thickness = density.astype(jnp.float32) * spacing
     # Shifting before the sum, not subtracting after it, stays exact behind a very dense sample.
-    before = jnp.cumsum(jnp.concatenate([jnp.zeros_like(thickness[..., :1]), thickness[..., :-1]], -1), -1)
+    before = jnp.cumsum(jnp.concatenate([jnp.zeros_like(thickness[..., :1]), thickness[..., :-1]], -1), axis=-1)
     alpha = -jnp.expm1(-thickness)
     return jnp.exp(-before) * (alpha.at[..., -1].set(1.0) if opaque_end else alpha)
 
