@@ -19,6 +19,7 @@ setup(
     package_data={"depthjax": ["py.typed"]},
     entry_points={"console_scripts": ["depthjax = depthjax.cli:main"]},
     install_requires=[
+        "absl-py",
         "array-record>=0.8",
         "av>=14.1",
         "clu>=0.0.12",

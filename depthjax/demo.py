@@ -6,7 +6,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from depthjax import files, images, pictures, training
-from depthjax.data import load_example, open_dataset
+from depthjax.data import open_dataset
 from depthjax.data.frames import DEPTH
 from depthjax.evaluation import Result, evaluate
 from depthjax.inference import load

@@ -39,6 +39,15 @@ def finish(process: subprocess.Popen[str], status: int = 0) -> str:
     return output
 
 
+def measured(arguments: Sequence[object]) -> dict[str, float]:
+    """The seconds from start to exit, and the peak memory, of a command that prints little. It needs Linux."""
+    began, process = time.perf_counter(), start(arguments)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(process.communicate()[0])
+    return {"seconds": round(time.perf_counter() - began, 2), "peak_mib": usage.ru_maxrss // 1024}
+
+
 def latest_step(workdir: Path) -> int:
     """The last step with a whole checkpoint, or 0."""
     return max(checkpoints.steps(files.location(workdir) / checkpoints.LATEST), default=0)

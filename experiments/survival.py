@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 from depthjax import files, images
 from depthjax.storage import checkpoints
 from depthjax.training.plan import environment
-from experiments.processes import finish, kill_once, latest_step, start
+from experiments.processes import finish, kill_once, latest_step, measured, start
 
 # A model that compiles in a second, so that the time goes to what is being checked.
 _TRAIN = ["train", "--config", "examples/small_net_config.py", "--data", "synthetic:size=64x192,train=40"]
@@ -87,14 +86,7 @@ def preparation(root: Path, frames: int) -> dict[str, Any]:
             for index in range(count):
                 (split / part / f"{index}{Path(file).suffix}").symlink_to(root / file)
         (split / "cameras.csv").write_text("name,fx,fy,cx,cy,baseline_m,depth_scale\n*,720,720,620,187,0.54,256\n")
-        began, process = (
-            time.perf_counter(),
-            start(["prepare", "folder", split.parent, "--data-dir", root / "prepared"]),
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise RuntimeError(process.communicate()[0])
-        results[count] = {"seconds": round(time.perf_counter() - began, 1), "peak_mib": usage.ru_maxrss // 1024}
+        results[count] = measured(["prepare", "folder", split.parent, "--data-dir", root / "prepared"])
         shutil.rmtree(root / "prepared")
     return results
 

@@ -15,14 +15,26 @@ class _AboveProgressBars(logging.Handler):
         tqdm.write(self.format(record), sys.stderr)
 
 
+def _unless_cancelled_io(unraisable: "sys.UnraisableHookArgs") -> None:
+    """When a checkpoint's read or write fails, each of its other transfers prints a traceback as it is dropped."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for success, and 2 after one message for a user's mistake."""
     args = parse(argv)
     log = logging.getLogger("depthjax")
     log.handlers, log.propagate = [_AboveProgressBars()], False
     log.setLevel(logging.INFO)
+    sys.unraisablehook = _unless_cancelled_io
     try:
+        from absl import logging as absl_logging
+
         from depthjax.cli import commands  # Only now, so that --help does not wait for JAX.
+
+        # Orbax logs a traceback for each failure that it then raises, and that is reported below.
+        absl_logging.set_verbosity(absl_logging.FATAL)
 
         return getattr(commands, f"run_{args.command}")(args) or 0
     except (InputError, OSError) as error:

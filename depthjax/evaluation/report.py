@@ -29,7 +29,7 @@ _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 1220px; padding: 0 1em; color: #1c1c1c }
 table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .9em .25em 0; text-align: left; border-bottom: 1px solid #ddd }
-h3, td { overflow-wrap: anywhere } .numbers td { white-space: nowrap }
+h3, td { overflow-wrap: anywhere } .numbers td { white-space: nowrap; font-size: 90% }
 .bar { display: inline-block; height: .8em; background: #3b6ea5 }
 .frame { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 420px), 1fr)); gap: .6em }
 figure { margin: 0 } img { width: 100% } figcaption { color: #555 }

@@ -1,6 +1,7 @@
 """KITTI's raw drives in the Eigen split, with improved truth or projected scans."""
 
 import functools
+import itertools
 import re
 from pathlib import Path
 
@@ -119,8 +120,10 @@ def read(source: str, split_dir: Path | None) -> Dataset:
             key = match[1].lower(), int(match[2])
             listed[key] = layout.frame(*key)
         lacking = sorted({drive for (drive, _), frame in listed.items() if frame is None})
-        advice = f"The rest are in KITTI's raw data (synced and rectified), drives {', '.join(lacking)}."
-        return Split([frame for _, frame in sorted(listed.items()) if frame], len(listed), advice if lacking else "")
+        by_date = itertools.groupby(lacking, lambda drive: drive[:10])
+        drives = "; ".join(f"{date} drives {' '.join(drive[17:21] for drive in group)}" for date, group in by_date)
+        advice = f"The rest are in KITTI's raw data (synced and rectified): {drives}."
+        return Split([frame for _, frame in sorted(listed.items()) if frame], len(listed), advice)
 
     settings = tuple(path for folder in layout.dates.values() for path in sorted(folder.glob("calib_*.txt")))
     splits = lazy_splits(split, LISTS)
