@@ -1,6 +1,8 @@
-"""The long checks of training and preparation on CPU: many kills, and memory over time and over dataset size."""
+"""The long checks of training and preparation on CPU: kills, device counts, and memory."""
 
 import argparse
+import itertools
+import json
 import os
 import random
 import shutil
@@ -15,16 +17,16 @@ import numpy as np
 from depthjax import files, images
 from depthjax.storage import checkpoints
 from depthjax.training.plan import environment
-from experiments.processes import finish, kill_once, latest_step, measured, start
+from experiments.processes import finish, kill_once, latest_step, measured, start, start_hosts
 
 # A model that compiles in a second, so that the time goes to what is being checked.
 _TRAIN = ["train", "--config", "examples/small_net_config.py", "--data", "synthetic:size=64x192,train=40"]
 
 
-def _final_arrays(workdir: Path) -> list[bytes]:
+def _final_arrays(workdir: Path) -> list[np.ndarray]:
     directory = files.location(workdir) / checkpoints.LATEST
     trees, _ = checkpoints.restore(directory, latest_step(workdir), ["variables", "optimizer"])
-    return [leaf.tobytes() for leaf in jax.tree.leaves(trees)]
+    return jax.tree.leaves(trees)
 
 
 def kills(root: Path, count: int) -> dict[str, Any]:
@@ -41,8 +43,32 @@ def kills(root: Path, count: int) -> dict[str, Any]:
         command, workdir, rng = [*arguments, f"--config.pipeline={pipeline}"], root / pipeline, random.Random(seed)
         cut = sum(kill_once(command, workdir, rng, during_save=i % 2 == 0, within_s=0.3) for i in range(count))
         finish(start([*command, "--workdir", workdir]))
-        identical = _final_arrays(workdir) == _final_arrays(root / "unbroken")
+        pairs = zip(_final_arrays(workdir), _final_arrays(root / "unbroken"), strict=True)
+        identical = all(a.tobytes() == b.tobytes() for a, b in pairs)
         results[pipeline] = {"kills": count, "saves_cut_short": cut, "identical": identical}
+    return results
+
+
+def agreement(root: Path, steps: int) -> dict[str, Any]:
+    """How far V2Depth on four devices, of one host or two, is from one device. Sky makes the valid counts unequal."""
+    settings = f"num_steps={steps}", "optimizer.learning_rate=3e-4", "tensorboard=False", "log_every=1"
+    arguments = ["train", "--config", "v2depth_demo", "--data", "synthetic:size=64x192,train=8"]
+    arguments += [f"--config.{setting}" for setting in settings]
+
+    def losses(workdir: Path) -> np.ndarray:
+        return np.array([json.loads(line)["loss"] for line in (workdir / "metrics.jsonl").read_text().splitlines()])
+
+    finish(start([*arguments, "--workdir", reference := root / "one"]))
+    results = {}
+    for parallel, hosts in itertools.product(("pmap", "jit"), (1, 2)):
+        command = [*arguments, f"--config.parallel={parallel}", "--workdir", workdir := root / f"{parallel}{hosts}"]
+        for process in start_hosts(command, 2, 2) if hosts == 2 else [start(command, 4)]:
+            finish(process)
+        pairs = zip(_final_arrays(workdir), _final_arrays(reference), strict=True)
+        results[f"{parallel}, {hosts} x {4 // hosts} devices"] = {
+            "largest_difference_in_state": max(float(np.abs(a - b).max()) for a, b in pairs),
+            "largest_relative_difference_in_loss": float(np.abs(losses(workdir) / losses(reference) - 1).max()),
+        }
     return results
 
 
@@ -93,7 +119,12 @@ def preparation(root: Path, frames: int) -> dict[str, Any]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """The command. It needs Linux."""
-    checks = {"kills": (kills, 20), "memory": (memory, 2000), "preparation": (preparation, 300)}
+    checks = {
+        "kills": (kills, 20),
+        "agreement": (agreement, 3),
+        "memory": (memory, 2000),
+        "preparation": (preparation, 300),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=checks)
     parser.add_argument("--out", type=Path, default=Path("experiments/results"))
