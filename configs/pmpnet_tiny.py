@@ -18,7 +18,6 @@ def get_config() -> ConfigDict:
             "model.encoder_blocks": (2, 2, 2),
             "model.features": 32,
             "model.shifts": 12,
-            "model.triangle_weight": 0.01,
             "augment.max_zoom": 1.4,
             "optimizer.learning_rate": 5e-4,
             "checkpoint_every": 250,

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
@@ -35,15 +36,15 @@ SMALL = {
         "model.encoder_blocks": (1, 1, 3),
         "model.features": 24,
         "model.shifts": 12,
-        "model.triangle_weight": 0.01,
     },
 }
 ROWS: dict[str, dict[str, Any]] = {
     f"{model}/{row}": {"ablation": row} for model, rows in ABLATIONS.items() for row in rows
 } | {
-    # Beyond the tables: the full models with the losses that the papers' configs use.
+    # Beyond the tables: the full models with other losses.
     "V2Depth/no_surface_term": {"model.surface_weight": 0.0},
-    "PMPNet/paper_losses": {"loss.depth": "l1", "model.triangle_weight": 1.0},
+    "PMPNet/l1": {"loss.depth": "l1"},
+    "PMPNet/l1_triangle_weight_1": {"loss.depth": "l1", "model.triangle_weight": 1.0},
 }
 COLUMNS = ("abs_rel", "delta1", "edge_abs_rel")
 Runs = dict[str, list[dict[str, Any]]]
@@ -137,6 +138,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run_one(settings, args.workdir / row / f"seed{seed}", args.data, args.protocol)
             )
             print(row, seed, runs[row][-1], flush=True)
+        # On CPU every compiled kernel is a memory mapping, and a whole study would pass Linux's limit on those.
+        jax.clear_caches()
     method = {"data": args.data, "protocol": args.protocol, "steps": args.steps, "config": args.config}
     files.write_json(args.out / "ablation.json", {**method, "environment": environment(), "runs": runs})
     files.write_whole(args.out / "ablation.md", table(runs).encode())

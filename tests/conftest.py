@@ -14,12 +14,21 @@ if "DEPTHJAX_CACHE" not in os.environ:
     os.environ["DEPTHJAX_CACHE"] = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, os.environ["DEPTHJAX_CACHE"], ignore_errors=True)
 
+import jax
+
 import depthjax
 from depthjax import runtime
 from depthjax.cli import main
 from tests import helpers
 
 runtime.enable_compilation_cache()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """On CPU every compiled kernel is a memory mapping, and the whole suite would pass Linux's limit on those."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

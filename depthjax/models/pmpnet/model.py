@@ -29,7 +29,7 @@ def soft_depth(logits: jax.Array, depth_range: tuple[float, float]) -> jax.Array
 
 
 class PMPNet(nn.Module):
-    """Metric depth from one image. The defaults are the paper's model for KITTI at 336x960.
+    """Metric depth from one image. The defaults are for KITTI at 336x960.
 
     In training, `apply` needs `mutable=["batch_stats"]`.
     """
@@ -43,7 +43,7 @@ class PMPNet(nn.Module):
     shifts: int = 32  # and so depth bins; use fewer than the grid has columns
     movement: bool = True
     window: bool = True
-    triangle_weight: float = 1.0
+    triangle_weight: float = 0.01  # At 1 the movements shrink towards zero, which satisfies Eq. 2.
     remat: bool = False
     dtype: Any = jnp.float32
     axis_name: str | None = None
