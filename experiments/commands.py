@@ -52,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name, command in commands.items():
             results[name] = measured(command)
             print(name, results[name], flush=True)
+    del results["--help"]["peak_mib"]  # A child starts at this process's peak, which is more than --help takes.
     files.write_json(args.json, results)
 
 
