@@ -1,4 +1,4 @@
-"""The demo that the README ran must beat each row's median depth by a third, and put the road where it is."""
+"""The demo that the README ran must beat row medians by a third, place the road, and cope with other aspect ratios."""
 
 import numpy as np
 
@@ -24,3 +24,8 @@ for index, frame in enumerate(depthjax.data.open_dataset(settings.data.sources[0
 offset, roughness = np.median(planes, 0)
 print(f"Predicted ground within 20 m is {offset:.3f} m from its true height, and {roughness:.3f} m from flat.")
 assert max(offset, roughness) < 0.1
+
+for size in ("48x192", "108x192", "144x192"):
+    other = depthjax.evaluation.evaluate(model, f"synthetic:size={size}").metrics["abs_rel"]
+    print(f"abs_rel at {size}: {other:.3f}")
+    assert other < 1.5 * error

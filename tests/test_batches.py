@@ -54,14 +54,15 @@ def test_framing_moves_the_camera_with_the_pixels_and_keeps_their_shape(size, pu
     assert_allclose(
         [(canvas * i).sum() / canvas.sum() for i in np.indices(canvas.shape)], [moved.cy, moved.cx], atol=0.1
     )
+    assert (moved.cy, moved.cx) == pytest.approx((47.5, 159.5), abs=0.51)
     assert moved.fy / moved.fx == pytest.approx(1, abs=0.035)
 
 
 @pytest.mark.parametrize("framing", [FRAMING, Framing(336, 960, 1.16), Framing(20, 60, 1.0)])
-def test_any_size_lands_on_at_most_eight_canvases(framing):
+def test_any_size_lands_inside_the_training_size(framing):
     sizes = np.exp(np.random.default_rng(0).uniform(0, 9, (3000, 2))).astype(int)
     places = [framing.for_prediction(tuple(size), ops.Camera.centred(1.0, *size)) for size in sizes]
-    assert len({place.canvas for place in places}) <= 8
+    assert {place.canvas for place in places} == {(framing.height, framing.width)}
     assert all(0 < p.size[0] <= p.canvas[0] and 0 < p.size[1] <= p.canvas[1] for p in places)
 
 

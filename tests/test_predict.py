@@ -141,7 +141,8 @@ def test_resolution_does_not_change_the_depth_or_compile_again(model, caplog):
     small = model.predict(IMAGE, fov_deg=80)
     with jax.log_compiles():
         large = model.predict(IMAGE.repeat(3, 0).repeat(3, 1), fov_deg=80)
-        assert model.predict(IMAGE[:41, :139]).shape == (41, 139)
+        for size in ((41, 139), (48, 20), (3, 144), (1, 1)):
+            assert model.predict(IMAGE[: size[0], : size[1]]).shape == size
     assert "Compiling" not in caplog.text
     assert_allclose(large[1::3, 1::3], small, rtol=0.03)
 

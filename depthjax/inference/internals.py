@@ -117,7 +117,7 @@ def internal_pictures(
         raise InputError(f"the pixel {pixel} is outside the {width}x{height} image")
     placed = model.description.framing.for_prediction((height, width), camera)
     place = (
-        (np.array([x / width, y / height]) + 0.5 / np.array([width, height])) * placed.size[::-1] + (0, placed.top)
+        (np.array([x / width, y / height]) + 0.5 / np.array([width, height])) * placed.size[::-1] + placed.corner[::-1]
     ) / placed.canvas[::-1]
     size = max(round(_WIDTH * placed.canvas[0] / placed.canvas[1]), 1), _WIDTH
     photo, drawn = resize_image(placed.image(image), size), {}

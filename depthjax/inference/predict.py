@@ -58,9 +58,10 @@ class _Job:
         scale = scale or (fit_scale(depth, self.known) if self.known else 1.0)
         depth *= scale
         # Depth follows the focal length, so the range that it usually takes does too.
-        zoom = scale * focal.pixels / self.model.focal(depth.shape, None, None).pixels
+        camera = Camera.centred(focal.pixels, *depth.shape)
+        zoom = scale * description.framing.for_prediction(depth.shape, camera).camera(camera).fx / description.focal_px
         near, far = (zoom * bound for bound in description.depth_range)
-        camera, unit = Camera.centred(focal.pixels, *depth.shape), "m" if self.known else description.unit
+        unit = "m" if self.known else description.unit
         return Prediction(pixels, depth, camera, unit, (near, far), description.unsupervised_top), scale
 
     def begin(
