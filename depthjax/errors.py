@@ -1,10 +1,20 @@
 """The one exception that means "the input is wrong", as opposed to a fault of the library."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class InputError(ValueError):
     """A mistake that the user can correct. The message names the file or setting, and the cause."""
+
+
+@contextlib.contextmanager
+def about(origin: object) -> Iterator[None]:
+    """Names the file in errors from code that does not know it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
 
 
 def require_choice(setting: str, value: object, choices: Iterable[object]) -> None:

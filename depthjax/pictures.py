@@ -60,6 +60,11 @@ def sheet(rows: Sequence[Sequence[np.ndarray]], gap: int = 2) -> np.ndarray:
     return page
 
 
+def tiled(tiles: Sequence[np.ndarray]) -> np.ndarray:
+    """A `sheet` of three pictures to a row."""
+    return sheet([tiles[start : start + 3] for start in range(0, len(tiles), 3)])
+
+
 def comparison(examples: Sequence[Sequence[np.ndarray]], depth_range: Range, unit: str = "m") -> np.ndarray:
     """A row of image, truth and prediction for each example."""
     rows = [

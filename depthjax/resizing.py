@@ -6,6 +6,11 @@ from PIL import Image
 Size = tuple[int, int]
 
 
+def at_width(shape: tuple[int, ...], width: int) -> Size:
+    """The size with this width and the aspect ratio of `shape`."""
+    return max(round(width * shape[0] / shape[1]), 1), width
+
+
 def resize_image(image: np.ndarray, size: Size, *, rounded: bool = True) -> np.ndarray:
     """Resizes uint8 RGB bilinearly, with antialiasing. Unless `rounded`, the result is float32."""
     if image.shape[:2] == size:

@@ -11,7 +11,7 @@ from depthjax.data.examples import Example, load_example
 from depthjax.data.frames import Dataset, Split
 from depthjax.data.splits import evenly
 from depthjax.errors import abridge
-from depthjax.resizing import resize_image, resize_truth
+from depthjax.resizing import at_width, resize_image, resize_truth
 from depthjax.threads import ordered_map
 
 _SAMPLED = 12  # frames of each split
@@ -54,7 +54,7 @@ def _stereo_verdict(factor: float) -> str:
 
 
 def _tile(example: Example, depth_range: pictures.Range) -> np.ndarray:
-    size = max(round(example.image.shape[0] * _TILE_WIDTH / example.image.shape[1]), 1), _TILE_WIDTH
+    size = at_width(example.image.shape, _TILE_WIDTH)
     tile = resize_image(example.image, size)
     if example.depth is not None:
         depth = resize_truth(example.depth, size)
@@ -91,5 +91,5 @@ def inspect(dataset: Dataset, split: Split) -> Inspection:
     if (factor := best_disparity_factor(examples)) is not None:
         lines.append(_stereo_verdict(factor))
     tiles = [_tile(example, (near, far)) for example in examples]
-    sheet = pictures.sheet([tiles[start : start + 3] for start in range(0, len(tiles), 3)])
+    sheet = pictures.tiled(tiles)
     return Inspection(lines, pictures.with_colour_bar(sheet, (near, far), unit))

@@ -1,10 +1,9 @@
 """The evaluator. It scores each frame once, on its own, from a function that gives its prediction."""
 
-import contextlib
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from tqdm import tqdm
 from depthjax import files, images
 from depthjax.data import Dataset, Frame, Split, load_example
 from depthjax.data.frames import Asset
-from depthjax.errors import InputError, abridge
+from depthjax.errors import InputError, about, abridge
 from depthjax.evaluation import breakdown, protocols
 from depthjax.evaluation.metrics import depth_metrics
 from depthjax.evaluation.protocols import Protocol
@@ -60,15 +59,6 @@ class Case:
     metric: bool = True
 
 
-@contextlib.contextmanager
-def _about(origin: object) -> Iterator[None]:
-    """Names the file in errors that protocols raise without knowing it."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from error
-
-
 def _finite(prediction: np.ndarray) -> np.ndarray:
     if bad := np.count_nonzero(~np.isfinite(prediction)):
         raise InputError(f"the prediction has {bad} NaN or infinite values")
@@ -102,7 +92,7 @@ def final_prediction(pair: Pair, protocol: Protocol, valid: np.ndarray) -> np.nd
 def _score_case(case: Case, protocol: Protocol) -> FrameScore | None:
     if (pair := case.load()) is None:
         return None
-    with _about(case.name):
+    with about(case.name):
         if not (valid := protocol.valid(pair.truth)).any():
             return None
         prediction = final_prediction(pair, protocol, valid)[valid]
@@ -158,7 +148,7 @@ def _model_pair(model: Predictor, frame: Frame, truth_type: str, protocol: Proto
     rows = protocol.image_rows(len(example.image))
     image, camera, view = example.image[rows], example.camera.cropped(0, rows.start), example.view
     view = view and view._replace(image=view.image[rows])
-    with _about(frame.image.origin):
+    with about(frame.image.origin):
         if model.required_view and not view:
             raise InputError(f"has no {model.required_view} frame, which this model needs")
         protocol.window(example.depth.shape)
@@ -187,7 +177,7 @@ def _file_pair(path: Path | None, scale: float | None, truth: Asset | None, prot
     if path is None or truth is None:
         return None
     prediction, depth = images.read_depth_values(path, scale, bits=(16,)), truth.load()
-    with _about(path):
+    with about(path):
         return _saved_pair(prediction, depth, protocol)
 
 

@@ -12,7 +12,7 @@ from depthjax.evaluation.evaluator import Evaluation, final_prediction
 from depthjax.evaluation.metrics import NAMES
 from depthjax.evaluation.protocols import PROTOCOLS
 from depthjax.evaluation.results import FrameScore, Result
-from depthjax.resizing import resize_bilinear, resize_image, resize_truth
+from depthjax.resizing import at_width, resize_bilinear, resize_image, resize_truth
 
 _PICTURE_WIDTH = 600
 _WORST_ERROR = 0.5  # The relative error at the top of the colour scale.
@@ -78,7 +78,7 @@ def _frame(evaluation: Evaluation, rank: str, frame: FrameScore) -> str:
     valid = evaluation.protocol.valid(pair.truth)
     prediction, truth = final_prediction(pair, evaluation.protocol, valid), np.where(valid, pair.truth, 0)
     shape = pair.truth.shape if pair.image is None else pair.image.shape
-    size = max(round(_PICTURE_WIDTH * shape[0] / shape[1]), 1), _PICTURE_WIDTH
+    size = at_width(shape, _PICTURE_WIDTH)
     # Offset by one, since 0 stands for "not scored".
     error = resize_truth(np.where(valid, 1 + np.abs(prediction - truth) / np.where(valid, truth, 1), 0), size)
     span, unit = (truth[valid].min() / 1.01, truth[valid].max() * 1.01), "m" if case.metric else "(relative)"

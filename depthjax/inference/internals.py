@@ -13,7 +13,7 @@ from depthjax import pictures
 from depthjax.errors import InputError
 from depthjax.inference.model import DepthModel, apply
 from depthjax.ops import Camera
-from depthjax.resizing import resize_image
+from depthjax.resizing import at_width, resize_image
 from depthjax.views import View
 
 _WIDTH = 480
@@ -119,12 +119,12 @@ def internal_pictures(
     place = (
         (np.array([x / width, y / height]) + 0.5 / np.array([width, height])) * placed.size[::-1] + placed.corner[::-1]
     ) / placed.canvas[::-1]
-    size = max(round(_WIDTH * placed.canvas[0] / placed.canvas[1]), 1), _WIDTH
+    size = at_width(placed.canvas, _WIDTH)
     photo, drawn = resize_image(placed.image(image), size), {}
     for name, panels in _panels(extras(model, image, camera, view), photo, place, model.description.depth_range):
         enlarged = (
             np.asarray(Image.fromarray(p).resize(size[::-1], Image.Resampling.NEAREST)) for p in panels.values()
         )
         tiles = list(map(pictures.captioned, enlarged, panels))
-        drawn[name] = pictures.sheet([tiles[start : start + 3] for start in range(0, len(tiles), 3)])
+        drawn[name] = pictures.tiled(tiles)
     return drawn

@@ -16,7 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 from depthjax import files
-from depthjax.errors import InputError, require_choice
+from depthjax.errors import InputError, about, require_choice
 from depthjax.inference import naming
 from depthjax.inference.focal import Focal
 from depthjax.inference.model import DepthModel, decode
@@ -69,11 +69,9 @@ class _Job:
     ) -> tuple[Prediction, Focal, dict[str, Any]]:
         """Predicts an input's first frame, and writes its record, which claims the outputs' names."""
         stem, earlier = claim
-        try:
+        with about(path):
             focal = self.model.focal(pixels.shape[:2], self.focal_px, self.fov_deg, exif)
             prediction, scale = self.predict(pixels, focal, None)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from error
         record = {
             "format_version": FORMAT_VERSION,
             "input": str(path.resolve()),
