@@ -18,6 +18,7 @@ from depthjax.models.ablations import ABLATIONS
 # The wheel has the configs inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_NOT_FOR_TRAINING = (*registry.SUPPLIED, "refinements")
 
 
 def names() -> list[str]:
@@ -47,7 +48,7 @@ def model_config(name: str) -> ConfigDict:
     It has every field of the module, so a stored run does not depend on later defaults. Those that the training
     data should decide are None.
     """
-    fields = [field for field in dataclasses.fields(registry.model_class(name)) if field.name not in registry.SUPPLIED]
+    fields = [field for field in dataclasses.fields(registry.model_class(name)) if field.name not in _NOT_FOR_TRAINING]
     values = {
         field.name: None if field.name in registry.FROM_DATA or field.default is dataclasses.MISSING else field.default
         for field in fields

@@ -30,9 +30,9 @@ class RowMedians:
         by_row = np.ma.masked_equal(depths.swapaxes(0, 1).reshape(depths.shape[1], -1), 0)
         return cls(np.ma.median(by_row, 1).filled(np.ma.median(by_row)))
 
-    def network_depth(self, image: np.ndarray, camera: Camera, view: View | None = None) -> np.ndarray:
+    def network_maps(self, image: np.ndarray, camera: Camera, view: View | None = None) -> tuple[np.ndarray, None]:
         """The same map for any image."""
-        return self.rows[:, None]
+        return self.rows[:, None], None
 
 
 def run(config: ConfigDict, workdir: files.PathLike) -> tuple[Result, Result] | None:

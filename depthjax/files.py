@@ -16,6 +16,7 @@ from depthjax.errors import InputError
 
 PathLike = str | os.PathLike[str]
 _LITTER = (".", "__MACOSX")
+UNCERTAINTY_ENDING = ".uncertainty.npy"  # `predict` writes it beside depth, and `eval` must not take it for depth.
 
 
 def cache_directory() -> Path:

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from depthjax.errors import require_choice
 
 DEPTH_LOSSES = ("l1", "log_l1")
+UNCERTAINTY_WEIGHT = 0.01  # Adam ignores the scale of the head's gradient; this keeps it out of the clipped norm.
+_GRADIENT_STEPS = (1, 2, 4, 8)  # pixels
 _EXCLUDED = -1e9  # A logit that softmax ignores; -inf would make a fully masked row NaN.
 
 
@@ -30,6 +32,10 @@ def masked_mean(values: jax.Array, mask: jax.Array | bool = True, *, weight: flo
     return Term(jnp.where(mask, values, 0).sum(dtype=jnp.float32), mask.sum(dtype=jnp.float32), weight)
 
 
+def _log_error(prediction: jax.Array, truth: jax.Array) -> jax.Array:
+    return jnp.where(truth > 0, jnp.log(prediction) - jnp.log(jnp.where(truth > 0, truth, 1.0)), 0.0)
+
+
 def depth_error(prediction: jax.Array, truth: jax.Array, metric: jax.Array, kind: str) -> jax.Array:
     """Per-pixel L1 on depth or on log depth; 0 without truth.
 
@@ -38,18 +44,42 @@ def depth_error(prediction: jax.Array, truth: jax.Array, metric: jax.Array, kind
     """
     require_choice("loss.depth", kind, DEPTH_LOSSES)
     valid = truth > 0
-    log_error = jnp.where(valid, jnp.log(prediction) - jnp.log(jnp.where(valid, truth, 1.0)), 0.0)
+    log_error = _log_error(prediction, truth)
     log_scale = log_error.sum((1, 2), keepdims=True) / jnp.maximum(valid.sum((1, 2), keepdims=True), 1)
     error = jnp.where(metric[:, None, None], prediction - truth if kind == "l1" else log_error, log_error - log_scale)
     return jnp.where(valid, jnp.abs(error), 0.0)
 
 
+def discounted(errors: Sequence[jax.Array], gamma: float) -> jax.Array:
+    """V2Depth, Eq. 7: the last stage counts fully, and each earlier one `gamma` times the next."""
+    weighted = [gamma**age * error for age, error in enumerate(reversed(errors))]
+    return sum(weighted[1:], weighted[0])
+
+
 def staged_depth_loss(
     stages: Sequence[jax.Array], truth: jax.Array, metric: jax.Array, *, kind: str, gamma: float
 ) -> Term:
-    """V2Depth, Eq. 7: the last stage counts fully, and each earlier one `gamma` times the next."""
-    errors = [gamma**age * depth_error(depth, truth, metric, kind) for age, depth in enumerate(reversed(stages))]
-    return masked_mean(sum(errors[1:], errors[0]), truth > 0)
+    """The `discounted` depth error of all stages, over the measured pixels."""
+    return masked_mean(discounted([depth_error(depth, truth, metric, kind) for depth in stages], gamma), truth > 0)
+
+
+def gradient_loss(prediction: jax.Array, truth: jax.Array, *, weight: float) -> Term:
+    """How far the steps in log depth between measured pixels are from the truth's, at several distances.
+
+    A blurred or misplaced depth edge costs most, and a wrong scale nothing.
+    """
+    error, terms = _log_error(prediction, truth), []
+    for residual, valid in ((error, truth > 0), (error.swapaxes(1, 2), (truth > 0).swapaxes(1, 2))):
+        for step in _GRADIENT_STEPS:
+            both = valid[:, step:] & valid[:, :-step]
+            terms.append(masked_mean(jnp.abs(residual[:, step:] - residual[:, :-step]), both, weight=weight))
+    return jax.tree.map(lambda *parts: sum(parts), *terms)
+
+
+def uncertainty_error(uncertainty: jax.Array, prediction: jax.Array, truth: jax.Array, metric: jax.Array) -> jax.Array:
+    """The negative log-likelihood of a Laplace distribution on log depth, which is least at the mean absolute error."""
+    error = depth_error(jax.lax.stop_gradient(prediction), truth, metric, "log_l1")
+    return error / uncertainty + jnp.log(uncertainty)
 
 
 def unit(features: jax.Array) -> jax.Array:

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import itertools
+import shutil
+import types
 
 import jax
 import numpy as np
@@ -10,13 +12,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from depthjax import InputError, ops
-from depthjax.data import augment, batches, open_dataset, splits
+from depthjax.data import augment, batches, builder, open_dataset, row_cache, splits
 from depthjax.data.batches import Sampler, TrainingSet, stack, to_row
 from depthjax.data.tf_pipeline import tf_batches
 from depthjax.framing import Framing
 from depthjax.resizing import resize_bilinear, resize_truth
 from depthjax.training.cost import plan_for
-from tests.helpers import assert_trees_close, micro, scene, truncate, write_folder
+from tests.helpers import assert_trees_close, micro, save_image, scene, truncate, write_folder
 
 FRAMING = Framing(96, 320, 1.0)
 
@@ -88,6 +90,52 @@ def test_both_pipelines_give_the_same_batches_from_any_step(tmp_path):
     assert {bool(flag) for batch in expected for flag in batch.view.present} == {True, False}
 
 
+def stored(source, draws=100, **changes):
+    """The rows as `stored_rows` gives them, the plain rows, and the frames that were decoded to get the former."""
+    dataset, decoded = open_dataset(source), []
+
+    class Watched(TrainingSet):
+        def row(self, index):
+            decoded.append(index)
+            return super().row(index)
+
+    settings = {"framing": Framing(16, 48, 1.0), "second_view": "right"} | changes
+    data = Watched([(frame, "depth") for frame in dataset.split("train").frames], **settings)
+    rows = list(map(row_cache.stored_rows(data, [dataset], draws=draws), range(len(data.frames))))
+    return rows, [TrainingSet.row(data, index) for index in range(len(rows))], set(decoded)
+
+
+def test_stored_rows_are_decoded_once_and_again_after_any_change(tmp_path):
+    source, table = write_folder(tmp_path), tmp_path / "train/cameras.csv"
+    assert stored(source)[2] == {0, 1, 2, 3}
+    rows, plain, decoded = stored(source, draws=1)
+    assert_trees_close(rows, plain)
+    assert jax.tree.map(np.result_type, rows) == jax.tree.map(np.result_type, plain)
+    assert decoded == {0}
+    for changes in ({"framing": Framing(16, 48, 1.2)}, {"second_view": None}, {"max_depth": 9.0}):
+        assert_trees_close(*stored(source, **changes)[:2])
+    save_image(tmp_path / "train/right/f02.png", scene().image)
+    assert_trees_close(*stored(source)[:2])
+    table.write_text(table.read_text().replace(",256,", ",100,"))
+    assert_trees_close(*stored(source)[:2])
+
+
+def test_rows_follow_a_prepared_dataset_that_was_made_again_in_the_same_place(tmp_path):
+    for scale in (256, 100):
+        shutil.rmtree(tmp_path / "prepared", ignore_errors=True)
+        builder.prepare(open_dataset(write_folder(tmp_path / "source", 2, scale=scale)), tmp_path / "prepared")
+        assert_trees_close(*stored(f"folder:{tmp_path / 'prepared'}")[:2])
+
+
+def test_rows_are_not_stored_for_a_short_run_or_on_a_nearly_full_disk(tmp_path, monkeypatch):
+    source = write_folder(tmp_path / "data")
+    monkeypatch.setenv("DEPTHJAX_CACHE", str(tmp_path / "cache"))
+    assert_trees_close(*stored(source, draws=7)[:2])
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=40_000))
+    assert_trees_close(*stored(source)[:2])
+    assert not list((tmp_path / "cache").glob("datasets/*"))
+
+
 def test_resuming_decodes_nothing_that_was_seen():
     seen = []
 
@@ -97,7 +145,7 @@ def test_resuming_decodes_nothing_that_was_seen():
             return super().row(0)
 
     data = Watched([(open_dataset("synthetic:train=1").split("train").frames[0], "depth")], Framing(8, 24, 1.0), None)
-    next(tf_batches(data, lambda step: [step, step], 1_000_000))
+    next(tf_batches(data.row, lambda step: [step, step], 1_000_000))
     assert min(seen) == 1_000_000
 
 
@@ -105,7 +153,7 @@ def test_a_bad_file_is_named_through_tf_data(tmp_path):
     frames = open_dataset(write_folder(tmp_path)).split("train").frames
     truncate(tmp_path / "train/left/f01.png")
     with pytest.raises(InputError, match=r"^\S*f01\.png: cannot read"):
-        next(tf_batches(TrainingSet([(f, "depth") for f in frames], FRAMING, None), lambda step: [0, 1], 0))
+        next(tf_batches(TrainingSet([(f, "depth") for f in frames], FRAMING, None).row, lambda step: [0, 1], 0))
 
 
 def test_the_memory_pipeline_refuses_what_does_not_fit(monkeypatch):

@@ -101,8 +101,8 @@ class Oracle:
     metric: bool = True
     required_view: None = None
 
-    def network_depth(self, image, camera, view=None):
-        return image[..., 0] * (1 + self.tilt * np.linspace(-1, 1, image.shape[1]))
+    def network_maps(self, image, camera, view=None):
+        return image[..., 0] * (1 + self.tilt * np.linspace(-1, 1, image.shape[1])), None
 
 
 def oracle_data(root, depths):

@@ -10,11 +10,11 @@ from flax import traverse_util
 from numpy.testing import assert_allclose, assert_array_equal
 
 from depthjax import InputError, ops
-from depthjax.models import PMPNet, ResNet18, V2Depth, View
+from depthjax.models import DINOv2, PMPNet, ResNet18, V2Depth, View
 from depthjax.models.ablations import ABLATIONS
+from depthjax.models.backbones.pretrained import with_backbone_weights
 from depthjax.models.pmpnet.model import move, soft_depth
 from depthjax.models.pmpnet.window import blend_over_window
-from depthjax.models.pretrained import with_backbone_weights
 from depthjax.models.v2depth.simulator import Simulation
 from tests.helpers import FIXTURES, MICRO, assert_trees_close
 
@@ -54,6 +54,7 @@ def loss_and_gradient(module):
     def loss(params):
         output, _ = forward(module, variables | {"params": params}, CAMERA, VIEW, True)
         own = sum(term.weight * term.total / term.count for term in output.losses.values())
+        own += 0 if output.uncertainty is None else output.uncertainty.mean()
         return own + sum(jnp.log(depth).mean() for depth in (*output.intermediates, output.depth))
 
     return jax.jit(jax.value_and_grad(loss))(variables["params"])
@@ -134,11 +135,13 @@ def test_each_ablation_switch_changes_the_computation(name):
     [
         ("V2Depth", {"temporal": True, "per_channel_cost": True}),
         ("PMPNet", {"backbone": "resnet18"}),
+        ("PMPNet", {"backbone": "dinov2", "uncertainty": True}),
     ],
 )
 def test_every_parameter_of_the_variants_gets_a_gradient(name, changes):
     for path, gradient in traverse_util.flatten_dict(loss_and_gradient(build(name, **changes))[1]).items():
-        assert 0 < np.abs(gradient).max() < np.inf, path
+        # Softmax ignores a bias on the keys, which only the published weights call for.
+        assert 0 < np.abs(gradient).max() < np.inf or path[-2:] == ("key", "bias"), path
 
 
 @pytest.mark.parametrize("name", ["V2Depth", "PMPNet"])
@@ -153,6 +156,15 @@ def test_the_gradient_stops_between_stages():
     gradient = jax.jit(jax.grad(final))(variables["params"])
     assert_array_equal(gradient["depth_head"]["Conv_1"]["kernel"], 0)
     assert np.abs(gradient["simulator"]["density"]["kernel"]).max() > 0
+
+
+def test_the_number_of_iterations_is_chosen_outside_training_only():
+    variables = random_variables(build("V2Depth"))
+    run = lambda count, train=False: forward(build("V2Depth", refinements=count), variables, CAMERA, None, train)[0]
+    default = run(None)
+    for count, expected in enumerate((*default.intermediates, default.depth)):
+        assert_allclose(run(count).depth, expected, rtol=1e-5)
+    assert run(0, True).extras["iteration_depths"].shape[1] == 3
 
 
 def test_pmpnet_equations():
@@ -189,3 +201,13 @@ def test_local_backbone_weights_reach_both_encoders_or_name_what_is_wrong(tmp_pa
     path.write_bytes(b"junk")
     with pytest.raises(InputError, match=r"w\.safetensors: cannot read"):
         with_backbone_weights(variables, str(path))
+
+
+@pytest.mark.parametrize("size", [(42, 70), (14, 560)])
+def test_dinov2_matches_transformers(real_data, size):
+    image = np.random.default_rng(0).normal(size=(1, *size, 3)).astype(np.float32)
+    shapes = {"dinov2": jax.eval_shape(DINOv2().init, jax.random.key(0), image)["params"]}
+    params = with_backbone_weights(shapes, "facebook/dinov2-small")["dinov2"]
+    levels = np.stack(jax.jit(DINOv2().apply)({"params": params}, image))
+    with np.load(FIXTURES / "transformers_dinov2.npz") as frozen:
+        assert_allclose(levels[..., ::16], frozen["x".join(map(str, size))], atol=2e-4, rtol=1e-4)

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from depthjax import ops
+from depthjax.ops import attention
 from depthjax.ops.sampling import sample_shifted
 from tests.helpers import FIXTURES, scene
 
@@ -193,3 +196,34 @@ def test_ops_agree_under_jit_vmap_and_finite_differences(function, shapes):
     compiled = jax.jit(function)
     assert_allclose(jax.jit(jax.vmap(function))(*arguments), compiled(*arguments), atol=1e-5)
     check_grads(compiled, arguments, 1, ["rev"], atol=3e-2, rtol=3e-2, eps=2e-4)
+
+
+@pytest.mark.parametrize("most_stored", [100, 0])
+def test_attention_and_its_gradients_match_the_definition_stored_or_not(monkeypatch, most_stored):
+    monkeypatch.setattr(attention, "MOST_STORED", most_stored)
+    monkeypatch.setattr(attention, "_BLOCK", 4)
+    arrays = np.random.default_rng(0).normal(size=(3, 2, 3, 11, 5)).astype(np.float32)
+
+    def plain(query, key, values):
+        weights = jnp.exp((query[..., None, :] * key[..., None, :, :]).sum(-1) / 5**0.5)
+        return (weights[..., None] * values[..., None, :, :]).sum(-2) / weights.sum(-1, keepdims=True)
+
+    def with_gradients(function):
+        result, pull_back = jax.vjp(function, *arrays)
+        return result, *pull_back(result)
+
+    assert (attention.Attention.of(*arrays[:2]).weights is None) == (most_stored == 0)
+    actual = with_gradients(lambda query, key, values: attention.Attention.of(query, key).mix(values))
+    assert_allclose(actual, with_gradients(plain), atol=1e-5)
+
+
+def test_large_attention_never_holds_a_whole_matrix_even_for_gradients():
+    cells = 704 * 2432 // 64
+
+    def twice(query, key, values):
+        weights = attention.Attention.of(query, key)
+        return weights.mix(weights.mix(values)).sum()
+
+    spec = jax.ShapeDtypeStruct((1, cells, 64), np.float32)
+    text = jax.jit(jax.grad(twice, (0, 1, 2))).lower(spec, spec, spec).as_text()
+    assert max(np.prod(np.int64(shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)xf32", text)) <= 512 * cells

@@ -237,3 +237,28 @@ def test_pictures_of_the_internals(model, runs):
     assert [name for name in drawn[0] if (drawn[0][name] != drawn[1][name]).any()] == ["attention"]
     assert drawn[0]["features"].shape == (160, 3 * 480 + 4, 3)
     assert set(internal_pictures(depthjax.load(runs("PMPNet")), example.image)) == {"movements", "window"}
+
+
+def test_iterations_are_chosen_at_prediction_and_kept_by_an_export(cli, runs, model, tmp_path):
+    photo = save_image(tmp_path / "a.png", scene().image)
+    cli("predict", "--model", runs("V2Depth"), photo, "--out", tmp_path / "out", "--iterations", 0)
+    cli("export", "--model", runs("V2Depth"), "--format", "safetensors", "--out", tmp_path / "m", "--iterations", 0)
+    initial = depthjax.load(tmp_path / "m").predict(photo)
+    assert_allclose(np.load(tmp_path / "out/a.npy"), initial, rtol=1e-6)
+    assert np.abs(initial / model.predict(photo) - 1).max() > 1e-3
+    assert_allclose(depthjax.load(tmp_path / "m", iterations=2).predict(photo), model.predict(photo), rtol=1e-5)
+    for name, count, message in (("V2Depth", -1, "from 0 to 64"), ("PMPNet", 1, "no refiner")):
+        assert message in cli(
+            "predict", "--model", runs(name), photo, "--out", tmp_path, "--iterations", count, status=2
+        )
+
+
+@pytest.mark.parametrize("name", ["V2Depth", "PMPNet"])
+def test_rounding_kernels_once_changes_no_prediction(runs, name):
+    model, example = depthjax.load(runs(name), dtype="bfloat16"), scene()
+    inputs, _ = model.network_inputs(example.image, example.camera)
+    plain = depthjax.inference.model.network(model.module)(model.variables, *inputs)[0][0]
+    # XLA may skip a rounding that happens inside the program.
+    assert_allclose(model.network_maps(example.image, example.camera)[0], plain, rtol=0.02)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(model._served)} == {"bfloat16", "float32"}
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(model.variables)} == {"float32"}

@@ -14,6 +14,7 @@ def _add_model(parser: argparse.ArgumentParser, choice: argparse._ActionsContain
     (choice or parser).add_argument("--model", required=not choice, metavar="W", help="a run, or an exported file")
     parser.add_argument("--best", action="store_true", help="use the run's best checkpoint, not its latest")
     parser.add_argument("--model-class", metavar="FILE.py:CLASS", help="needed only for a model of your own")
+    parser.add_argument("--iterations", type=int, metavar="N", help="of V2Depth's refiner; fewer are faster")
 
 
 def _add_split_dir(parser: argparse.ArgumentParser) -> None:
@@ -97,8 +98,16 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     camera = parser.add_mutually_exclusive_group()
     camera.add_argument("--focal-px", type=float, metavar="F", help="focal length in pixels of the image as supplied")
     camera.add_argument("--fov-deg", type=float, metavar="A", help="horizontal field of view in degrees")
-    parser.add_argument("--format", default="npy,preview", help="any of npy,png,preview,ply; default: %(default)s")
+    parser.add_argument(
+        "--format", default="npy,preview", help="any of npy,png,preview,ply,uncertainty; default: %(default)s"
+    )
     parser.add_argument("--png-scale", type=float, default=256, metavar="S", help="PNG values per metre; default: 256")
+    parser.add_argument(
+        "--max-uncertainty",
+        type=float,
+        metavar="U",
+        help="leave points with a larger expected relative error out of ply",
+    )
     parser.add_argument(
         "--known",
         type=_known_depth,

@@ -22,7 +22,9 @@ _FOCAL_SOURCES = {
 
 
 def _model(args: Namespace, dtype: str = "auto") -> "DepthModel":
-    return depthjax.load(args.model, best=args.best, dtype=dtype, model_class=args.model_class)
+    return depthjax.load(
+        args.model, best=args.best, dtype=dtype, model_class=args.model_class, iterations=args.iterations
+    )
 
 
 def run_demo(args: Namespace) -> None:
@@ -96,7 +98,7 @@ def run_compare(args: Namespace) -> None:
 
 def run_predict(args: Namespace) -> None:
     """`depthjax predict`."""
-    options = {name: getattr(args, name) for name in ("focal_px", "fov_deg", "known", "png_scale")}
+    options = {name: getattr(args, name) for name in ("focal_px", "fov_deg", "known", "png_scale", "max_uncertainty")}
     formats = [kind.strip().lower() for kind in args.format.split(",")]
     outcomes = depthjax.inference.predict_files(_model(args), args.inputs, args.out, formats=formats, **options)
     if records := [outcome.record for outcome in outcomes if outcome.record]:

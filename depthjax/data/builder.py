@@ -1,12 +1,11 @@
 """The one TFDS builder, which turns any reader's frames into shards. `prepared` describes the format."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +23,15 @@ from depthjax.lazy_tensorflow import tensorflow
 from depthjax.threads import ordered_map
 
 _FRAMES_PER_SHARD = 1024
+Record = tuple[str, dict[str, bytes]]  # a name, and assets by key
 
 
 def _image_bytes(asset: Asset, pixels: np.ndarray) -> bytes:
     return Path(asset.origin).read_bytes() if asset.is_image_file else images.encode(pixels)
 
 
-def _record(frame: Frame) -> tuple[dict[str, Any], bool]:
-    """The record, and whether a truth is empty. All is decoded, so a bad file stops `prepare`, not a training run."""
+def _assets(frame: Frame) -> tuple[dict[str, bytes], bool]:
+    """The assets, and whether a truth is empty. All is decoded, so a bad file stops `prepare`, not a training run."""
     image, empty = load_image(frame), False
     assets = {"image": _image_bytes(frame.image, image)}
     for kind, truth in frame.truths.items():
@@ -39,7 +39,7 @@ def _record(frame: Frame) -> tuple[dict[str, Any], bool]:
         assets[f"truth/{kind}"], empty = prepared.encode_depth(depth), empty or not depth.any()
     for kind, view in frame.views.items():
         assets[f"view/{kind}"] = _image_bytes(view.image, load_view_image(frame, view.image, image))
-    return {"name": frame.name, "assets": {"key": list(assets), "content": list(assets.values())}}, empty
+    return assets, empty
 
 
 class _RecordWriter(tfds.core.writer.ExampleWriter):
@@ -54,13 +54,19 @@ class _RecordWriter(tfds.core.writer.ExampleWriter):
 
 
 class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
-    """Writes frames in order, shard by shard."""
+    """Writes the record of each item in order, shard by shard."""
 
     VERSION = tfds.core.Version(prepared.TFDS_VERSION)
 
-    def __init__(self, name: str, splits: Mapping[str, Sequence[Frame]], progress: tqdm, data_dir: epath.Path) -> None:
-        self.name, self._splits, self._progress = name, splits, progress
-        self.empty: dict[str, list[str]] = collections.defaultdict(list)
+    def __init__(
+        self,
+        name: str,
+        splits: Mapping[str, Sequence[Any]],
+        record: Callable[[Any], Record],
+        progress: tqdm,
+        data_dir: epath.Path,
+    ) -> None:
+        self.name, self._splits, self._record, self._progress = name, splits, record, progress
         super().__init__(data_dir=data_dir, file_format="array_record")
 
     def _info(self) -> tfds.core.DatasetInfo:
@@ -75,10 +81,9 @@ class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type
     def _example_writer(self) -> _RecordWriter:
         return _RecordWriter(self.info.file_format)
 
-    def _shard(self, split: str, frames: Sequence[Frame]) -> Iterator[tuple[int, dict[str, Any]]]:
-        for key, (record, empty) in enumerate(ordered_map(_record, frames)):
-            if empty:
-                self.empty[split].append(record["name"])
+    def _shard(self, items: Sequence[Any]) -> Iterator[tuple[int, dict[str, Any]]]:
+        for key, (name, assets) in enumerate(ordered_map(self._record, items)):
+            record = {"name": name, "assets": {"key": list(assets), "content": list(assets.values())}}
             yield key, record
             # TFDS holds on to every example of a shard in order to count them.
             record.clear()
@@ -87,11 +92,49 @@ class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type
     def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Any]]:
         return {
             name: [
-                functools.partial(self._shard, name, frames[start : start + _FRAMES_PER_SHARD])
-                for start in range(0, len(frames), _FRAMES_PER_SHARD)
+                functools.partial(self._shard, items[start : start + _FRAMES_PER_SHARD])
+                for start in range(0, len(items), _FRAMES_PER_SHARD)
             ]
-            for name, frames in self._splits.items()
+            for name, items in self._splits.items()
         }
+
+
+def write_once(
+    target: epath.Path,
+    name: str,
+    splits: Mapping[str, Sequence[Any]],
+    record: Callable[[Any], Record],
+    index: Callable[[dict[str, list[str]]], dict[str, Any]],
+) -> None:
+    """Writes the `record` of each item, and beside them the `index` of each split's shards, unless `target` exists.
+
+    It builds in a hidden directory and renames that last, so nothing half written can be taken for whole.
+    """
+    if target.exists():
+        return
+    tensorflow()
+    staging = target.parent / ".incomplete"
+    # TFDS allows few characters in a split's name, and a user's folder may have any.
+    keys = {split: split if split.isascii() and split.isalpha() else f"split{i}" for i, split in enumerate(splits)}
+    present = {keys[split]: items for split, items in splits.items() if items}
+    with files.locked(target.parent, wait=True):
+        if target.exists():  # Another process has written it meanwhile.
+            return
+        staging.rmtree(missing_ok=True)  # What a killed run left.
+        try:
+            with tqdm(desc="preparing", total=sum(map(len, present.values())), unit="frame", disable=None) as progress:
+                builder = DepthBuilder(name, present, record, progress, staging)
+                with contextlib.redirect_stdout(None):  # TFDS announces the staging directory.
+                    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+            shards = {
+                split: builder.info.splits[key].filenames if key in present else [] for split, key in keys.items()
+            }
+            files.write_json(builder.data_path / prepared.INDEX, index(shards))
+            builder.data_path.rename(target)
+        except (OSError, RuntimeError) as error:  # ArrayRecord reports a full disk as a RuntimeError.
+            raise InputError(f"{target}: cannot write the prepared dataset: {error}") from error
+        finally:
+            staging.rmtree(missing_ok=True)
 
 
 def _with_views(split: Split, views: Collection[str]) -> Split:
@@ -99,47 +142,43 @@ def _with_views(split: Split, views: Collection[str]) -> Split:
     return dataclasses.replace(split, frames=frames)
 
 
+def stamps(datasets: Sequence[Dataset], frames: Sequence[Frame]) -> list[Any]:
+    """JSON values that change whenever a file that the frames are read from, or the way it is read, changes."""
+    origins = [*(s for d in datasets for s in d.settings), *(a.origin for frame in frames for a in frame.assets())]
+    seen = [(str(o), (s := o.stat()).st_size, s.st_mtime_ns) if isinstance(o, Path) else o for o in origins]
+    return [seen, [prepared.describe(frame) for frame in frames]]
+
+
 def _fingerprint(dataset: Dataset, splits: Mapping[str, Split]) -> str:
-    """Changes whenever a file that was read, or the way it is read, changes."""
     frames = [frame for split in splits.values() for frame in split.frames]
-    origins = [*dataset.settings, *(asset.origin for frame in frames for asset in frame.assets())]
-    stamps = [(str(o), (s := o.stat()).st_size, s.st_mtime_ns) if isinstance(o, Path) else o for o in origins]
     counts = {name: (len(split.frames), split.expected) for name, split in splits.items()}
-    return hashlib.sha256(json.dumps([counts, stamps, [prepared.describe(f) for f in frames]]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([counts, *stamps([dataset], frames)]).encode()).hexdigest()
 
 
 def _write(dataset: Dataset, splits: Mapping[str, Split], fingerprint: str, target: epath.Path) -> None:
-    """Builds in a hidden directory and renames it last, so nothing half written can be taken for whole."""
-    tensorflow()
-    staging = target.parent / ".incomplete"
-    staging.rmtree(missing_ok=True)  # What a killed run left.
-    # TFDS allows few characters in a split's name, and a user's folder may have any.
-    keys = {name: name if name.isascii() and name.isalpha() else f"split{i}" for i, name in enumerate(splits)}
-    present = {keys[name]: split.frames for name, split in splits.items() if split.frames}
-    try:
-        with tqdm(desc="preparing", total=sum(map(len, present.values())), unit="frame", disable=None) as progress:
-            builder = DepthBuilder(dataset.name, present, progress, staging)
-            with contextlib.redirect_stdout(None):  # TFDS announces the staging directory.
-                builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    empty: set[int] = set()  # by identity, as two splits may use one name
+
+    def record(frame: Frame) -> Record:
+        assets, is_empty = _assets(frame)
+        if is_empty:
+            empty.add(id(frame))
+        return frame.name, assets
+
+    def index(shards: dict[str, list[str]]) -> dict[str, Any]:
         stored = {
             name: {
                 "expected": split.expected,
                 "advice": split.advice,
-                "empty": builder.empty[keys[name]],
-                "shards": builder.info.splits[keys[name]].filenames if split.frames else [],
+                "empty": [frame.name for frame in split.frames if id(frame) in empty],
+                "shards": shards[name],
                 "frames": [prepared.describe(frame) for frame in split.frames],
             }
             for name, split in splits.items()
         }
-        index = {"format_version": prepared.FORMAT_VERSION, "dataset": dataset.name, "fingerprint": fingerprint}
-        files.write_json(
-            builder.data_path / prepared.INDEX, index | {"truth_types": dataset.truth_types, "splits": stored}
-        )
-        builder.data_path.rename(target)
-    except (OSError, RuntimeError) as error:  # ArrayRecord reports a full disk as a RuntimeError.
-        raise InputError(f"{target}: cannot write the prepared dataset: {error}") from error
-    finally:
-        staging.rmtree(missing_ok=True)
+        heading = {"format_version": prepared.FORMAT_VERSION, "dataset": dataset.name, "fingerprint": fingerprint}
+        return heading | {"truth_types": dataset.truth_types, "splits": stored}
+
+    write_once(target, dataset.name, {name: split.frames for name, split in splits.items()}, record, index)
 
 
 def prepare(
@@ -165,10 +204,7 @@ def prepare(
     target = root / dataset.name / prepared.TFDS_VERSION
     if data_dir and Path(dataset.source).expanduser().resolve() in Path(target).resolve().parents:
         raise InputError(f"{data_dir}: would write inside the source {dataset.source}; choose another --data-dir")
-    if not target.exists():
-        with files.locked(target.parent, wait=True):
-            if not target.exists():  # Another process may have prepared it meanwhile.
-                _write(dataset, splits, fingerprint, target)
+    _write(dataset, splits, fingerprint, target)
     if files.read_json(target / prepared.INDEX).get("fingerprint") != fingerprint:
         raise InputError(f"{target}: was prepared from other files; remove it, or choose another --data-dir")
     return prepared.read(target, dataset.name)

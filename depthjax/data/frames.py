@@ -95,7 +95,7 @@ class Dataset:
     # What each truth type is, and which download has it. The first is camera z, and the default for training.
     truth_types: Mapping[str, str] = dataclasses.field(default_factory=lambda: {DEPTH: "the dataset's depth maps"})
     prepared: bool = False
-    settings: tuple[Path, ...] = ()  # files that say how to decode, such as calibrations
+    settings: tuple[Path | str, ...] = ()  # what else the frames depend on: calibration files, or a fingerprint
 
     def split(self, name: str) -> Split:
         """The split called `name`, which must have frames."""

@@ -49,21 +49,23 @@ def find(directory: epath.Path, name: str) -> epath.Path | None:
     return next((candidate for candidate in candidates if (candidate / INDEX).exists()), None)
 
 
-def _record_reader(directory: epath.Path, split: str, shards: list[str]) -> Callable[[int], dict[str, bytes]]:
+def record_reader(
+    directory: epath.Path, split: str, shards: list[str], remedy: str = "prepare again"
+) -> Callable[[int], dict[str, bytes]]:
+    """A function from a record's index to its assets. `remedy` is the advice for damaged shards."""
     from array_record.python.array_record_data_source import ArrayRecordDataSource
     from tensorflow_datasets.proto import tf_example_pb2
 
     try:
         source = ArrayRecordDataSource([str(directory / shard) for shard in shards])
     except (RuntimeError, ValueError) as error:
-        raise InputError(f"{directory}: the {split} shards are missing or damaged; prepare again ({error})") from error
+        raise InputError(f"{directory}: the {split} shards are missing or damaged; {remedy} ({error})") from error
 
-    @functools.lru_cache(32)  # A frame's assets are read one after another.
     def record(index: int) -> dict[str, bytes]:
         try:
             features = tf_example_pb2.Example.FromString(source[index]).features.feature
         except (RuntimeError, ValueError, IndexError) as error:
-            raise InputError(f"{directory}: {split} record {index} is damaged; prepare again ({error})") from error
+            raise InputError(f"{directory}: {split} record {index} is damaged; {remedy} ({error})") from error
         keys, contents = (features[f"assets/{name}"].bytes_list.value for name in ("key", "content"))
         return {key.decode(): content for key, content in zip(keys, contents, strict=True)}
 
@@ -105,9 +107,10 @@ def read(directory: epath.Path, name: str) -> Dataset:
         stored = index["splits"][split_name]
         frames = []
         if stored["frames"]:
-            record = _record_reader(directory, split_name, stored["shards"])
+            # A frame's assets are read one after another.
+            record = functools.lru_cache(32)(record_reader(directory, split_name, stored["shards"]))
             frames = [_frame(e, directory, functools.partial(record, i)) for i, e in enumerate(stored["frames"])]
         return Split(frames, stored["expected"], stored["advice"], stored["empty"])
 
     splits = lazy_splits(split, index["splits"])
-    return Dataset(name, str(directory), splits, index["truth_types"], prepared=True)
+    return Dataset(name, str(directory), splits, index["truth_types"], prepared=True, settings=(index["fingerprint"],))

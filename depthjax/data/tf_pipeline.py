@@ -5,22 +5,24 @@ from collections.abc import Callable, Generator, Sequence
 import jax
 import numpy as np
 
-from depthjax.data.batches import Batch, TrainingSet
+from depthjax.data.batches import Batch
 from depthjax.errors import InputError
 from depthjax.lazy_tensorflow import tensorflow
 from depthjax.threads import WORKERS
 
 
-def tf_batches(data: TrainingSet, indices: Callable[[int], Sequence[int]], start: int) -> Generator[Batch, None, None]:
-    """Batches from step `start` on. Rows come from the same decoder as in memory, so they are the same."""
+def tf_batches(
+    row: Callable[[int], Batch], indices: Callable[[int], Sequence[int]], start: int
+) -> Generator[Batch, None, None]:
+    """Batches from step `start` on. `row` reads one, by its index."""
     tf = tensorflow()
-    template, structure = jax.tree.flatten(data.row(indices(start)[0]))
+    template, structure = jax.tree.flatten(row(indices(start)[0]))
     rows = len(indices(start))
 
     def load(position: np.int64) -> list[np.ndarray | bytes]:
-        step, row = divmod(int(position), rows)
+        step, place = divmod(int(position), rows)
         try:
-            return [b"", *jax.tree.leaves(data.row(indices(step)[row]))]
+            return [b"", *jax.tree.leaves(row(indices(step)[place]))]
         except InputError as error:  # As data, since TensorFlow would bury the message in its own.
             return [str(error).encode(errors="replace"), *template]
 

@@ -14,7 +14,7 @@ from depthjax import files, images
 from depthjax.data import Dataset, Frame, Split, load_example
 from depthjax.data.frames import Asset
 from depthjax.errors import InputError, about, abridge
-from depthjax.evaluation import breakdown, protocols
+from depthjax.evaluation import breakdown, protocols, sparsification
 from depthjax.evaluation.metrics import depth_metrics
 from depthjax.evaluation.protocols import Protocol
 from depthjax.evaluation.results import FrameScore, Result
@@ -36,8 +36,10 @@ class Predictor(typing.Protocol):
     def required_view(self) -> str | None:
         """The second view that it cannot predict without."""
 
-    def network_depth(self, image: np.ndarray, camera: Camera, view: View | None = None) -> np.ndarray:
-        """Depth over the whole image, at any resolution."""
+    def network_maps(
+        self, image: np.ndarray, camera: Camera, view: View | None = None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Depth over the whole image, at any resolution, and its uncertainty if there is one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Pair:
     prediction: np.ndarray
     truth: np.ndarray
     image: np.ndarray | None = None
+    uncertainty: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +101,10 @@ def _score_case(case: Case, protocol: Protocol) -> FrameScore | None:
         prediction = final_prediction(pair, protocol, valid)[valid]
     metrics = depth_metrics(prediction, pair.truth[valid].astype(float), log_base=protocol.log_base)
     parts = breakdown.abs_rel_by_part(prediction, pair.truth, valid, metric=case.metric)
-    return FrameScore(case.name, case.scene, metrics, parts)
+    curves = None
+    if pair.uncertainty is not None:
+        curves = sparsification.curves(np.abs(prediction / pair.truth[valid] - 1), pair.uncertainty[valid])
+    return FrameScore(case.name, case.scene, metrics, parts, curves)
 
 
 def score(prediction: ArrayLike, truth: ArrayLike, protocol: str | Protocol = "kitti_newcrfs") -> dict[str, float]:
@@ -152,11 +158,13 @@ def _model_pair(model: Predictor, frame: Frame, truth_type: str, protocol: Proto
         if model.required_view and not view:
             raise InputError(f"has no {model.required_view} frame, which this model needs")
         protocol.window(example.depth.shape)
-        prediction, mirrored = _finite(model.network_depth(image, camera, view)), None
+        depth, uncertainty = model.network_maps(image, camera, view)
+        prediction, mirrored = _finite(depth), None
         if protocol.flip:
             view = view and view._replace(image=view.image[:, ::-1], pose=view.pose.mirrored())
-            mirrored = _finite(model.network_depth(image[:, ::-1], camera.mirrored(image.shape[1]), view))[:, ::-1]
-    return Pair(protocol.aligned(prediction, example.depth.shape, mirrored), example.depth, example.image)
+            mirrored = _finite(model.network_maps(image[:, ::-1], camera.mirrored(image.shape[1]), view)[0])[:, ::-1]
+    uncertainty = None if uncertainty is None else protocol.aligned(uncertainty, example.depth.shape)
+    return Pair(protocol.aligned(prediction, example.depth.shape, mirrored), example.depth, example.image, uncertainty)
 
 
 def of_model(model: Predictor, dataset: Dataset, split: Split, protocol: Protocol, truth_type: str) -> Evaluation:
@@ -218,6 +226,8 @@ def _depth_files(directory: files.PathLike, *, prefer_npy: bool = False) -> dict
     folder = files.existing_directory(directory)
     if prefer_npy:
         found = files.files_by_stem(folder, (".png",)) | files.files_by_stem(folder, (".npy",))
+        beside = {stem + files.UNCERTAINTY_ENDING for stem in found}
+        found = {stem: path for stem, path in found.items() if path.name not in beside}
     else:
         found = files.files_by_stem(folder, images.DEPTH_SUFFIXES)
     if not found:

@@ -9,7 +9,8 @@ import numpy as np
 
 from depthjax import files
 from depthjax.errors import InputError, abridge
-from depthjax.evaluation import breakdown, metrics
+from depthjax.evaluation import breakdown, metrics, sparsification
+from depthjax.evaluation.sparsification import Curves
 
 FORMAT_VERSION = 1
 _RESAMPLES = 2000
@@ -23,6 +24,7 @@ class FrameScore:
     scene: str
     metrics: dict[str, float]
     parts: dict[str, float]  # abs_rel by distance and near edges
+    sparsification: Curves | None = None  # if the model has an uncertainty
 
 
 def bootstrap_interval(values: np.ndarray, scenes: Sequence[str]) -> tuple[np.ndarray | None, str]:
@@ -80,6 +82,12 @@ class Result:
         found = {name: [frame.parts[name] for frame in self.frames if name in frame.parts] for name in names}
         return {name: {"abs_rel": float(np.mean(v)), "num_images": len(v)} for name, v in found.items() if v}
 
+    @property
+    def sparsification(self) -> dict[str, Any] | None:
+        """How well the model's uncertainty ranks its errors, if it has one."""
+        curves = [frame.sparsification for frame in self.frames if frame.sparsification]
+        return sparsification.summary(curves) if curves else None
+
     def to_json(self) -> dict[str, Any]:
         """The stored form."""
         interval, unit = self._interval
@@ -96,6 +104,7 @@ class Result:
             "resampled": unit,
             "by_distance": self.parts(list(breakdown.BANDS)),
             "edges": self.parts(breakdown.EDGES),
+            "sparsification": self.sparsification,
             "frames": [dataclasses.asdict(frame) for frame in self.frames],
         }
 
@@ -140,4 +149,7 @@ class Result:
         for names in (list(breakdown.BANDS), breakdown.EDGES):
             if parts := self.parts(names):
                 lines.append("abs_rel " + ", ".join(f"{name}: {part['abs_rel']:.3f}" for name, part in parts.items()))
+        if curve := self.sparsification:
+            left = zip(curve["removed"][2:11:4], curve["by_uncertainty"][2:11:4], strict=True)
+            lines.append("abs_rel without the most uncertain " + ", ".join(f"{s:.0%}: {e:.3f}" for s, e in left))
         return "\n".join(lines).rstrip()

@@ -13,6 +13,7 @@ from depthjax import pictures
 from depthjax.errors import InputError
 from depthjax.inference.model import DepthModel, apply
 from depthjax.ops import Camera
+from depthjax.ops.attention import attention_weights
 from depthjax.resizing import at_width, resize_image
 from depthjax.views import View
 
@@ -78,7 +79,8 @@ def _panels(
     if "attention" in found:
         grid = found["reference_features"].shape[:2]
         cell = (place * grid[::-1]).astype(int)
-        weights = found["attention"][cell[1] * grid[1] + cell[0]].reshape(grid)
+        query = found["attention"]["query"][None, cell[1] * grid[1] + cell[0]]
+        weights = np.asarray(attention_weights(query, found["attention"]["key"])).reshape(grid)
         panels = {"chosen pixel": _dotted(photo, cell, grid, "red", 4)}
         yield "attention", panels | {"its attention": pictures.heat(weights, 0, weights.max())}
     if "movements" in found:

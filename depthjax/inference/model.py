@@ -11,13 +11,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 from jax.typing import ArrayLike
 from PIL import Image
 
 from depthjax import files, images, runtime
 from depthjax.errors import InputError
 from depthjax.inference.focal import Focal, choose_focal, exif_focal
-from depthjax.models import DepthOutput, registry
+from depthjax.models import DepthOutput, V2Depth, registry
 from depthjax.ops import Camera
 from depthjax.resizing import Size, resize_bilinear
 from depthjax.storage import weights
@@ -25,7 +26,9 @@ from depthjax.storage.description import Description
 from depthjax.threads import ordered_map
 from depthjax.views import View
 
+_MOST_ITERATIONS = 64  # They are unrolled, so each adds to the time to compile.
 ImageLike = np.ndarray | jax.Array | Image.Image | str | os.PathLike[str]
+Maps = tuple[np.ndarray, np.ndarray | None]  # depth, and its uncertainty
 
 
 def decode(image: ImageLike) -> tuple[np.ndarray, float | None]:
@@ -45,9 +48,23 @@ def decode(image: ImageLike) -> tuple[np.ndarray, float | None]:
 
 
 @functools.lru_cache(16)
-def _compiled(module: nn.Module) -> Callable[..., jax.Array]:
-    """One jitted function per architecture, so that new weights do not compile again."""
-    return jax.jit(lambda variables, image, camera, view: apply(module, variables, image, camera, view).depth)
+def network(module: nn.Module) -> Callable[..., tuple[jax.Array, jax.Array | None]]:
+    """Depth and uncertainty from `apply`'s arguments. It is one per architecture, so new weights do not compile again."""
+
+    def maps(variables: Any, image: jax.Array, camera: Camera, view: View | None) -> tuple[jax.Array, jax.Array | None]:
+        output = apply(module, variables, image, camera, view)
+        return output.depth, output.uncertainty
+
+    return jax.jit(maps)
+
+
+def served(module: Any, variables: Any) -> Any:
+    """`variables` with the kernels rounded now, as a built-in model would round them at every call."""
+    if type(module) not in registry.BUILT_IN.values():
+        return variables
+    return traverse_util.path_aware_map(
+        lambda path, x: x.astype(module.dtype) if path[-1] == "kernel" else x, variables
+    )
 
 
 def apply(module: nn.Module, variables: Any, image: jax.Array, camera: Camera, view: View | None = None) -> DepthOutput:
@@ -65,6 +82,10 @@ class DepthModel:
     variables: Any = dataclasses.field(repr=False)
     description: Description = dataclasses.field(repr=False)
 
+    @functools.cached_property
+    def _served(self) -> Any:
+        return served(self.module, self.variables)
+
     @property
     def metric(self) -> bool:
         """Whether the output is in metres. It is not if all training depth had an unknown scale."""
@@ -79,6 +100,13 @@ class DepthModel:
         """Refuses the temporal ablation."""
         if self.required_view:
             raise InputError("this model needs the next video frame too, so it can be evaluated but not predict")
+
+    def require_uncertainty(self) -> None:
+        """Refuses a model that does not predict its error."""
+        if not getattr(self.module, "uncertainty", False):
+            raise InputError(
+                "this model has no uncertainty; train it on true depth with --config.model.uncertainty=True"
+            )
 
     def focal(self, size: Size, focal_px: float | None, fov_deg: float | None, exif: float | None = None) -> Focal:
         """The focal length to use for an image of `size`."""
@@ -96,13 +124,19 @@ class DepthModel:
         row = fed(image), camera, view and view._replace(image=fed(view.image))
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], row), place.window
 
-    def network_depth(self, image: np.ndarray, camera: Camera, view: View | None = None) -> np.ndarray:
-        """Depth over a whole uint8 RGB image, at the network's resolution."""
+    def network_maps(self, image: np.ndarray, camera: Camera, view: View | None = None) -> Maps:
+        """Depth over a whole uint8 RGB image at the network's resolution, and its uncertainty if the model has one."""
         inputs, window = self.network_inputs(image, camera, view)
-        return np.asarray(_compiled(self.module)(self.variables, *inputs), np.float32)[0][window]
+        maps = network(self.module)(self._served, *inputs)
+        return jax.tree.map(lambda values: np.asarray(values, np.float32)[0][window], maps)
 
     def predict(
-        self, image: ImageLike | Sequence[ImageLike], focal_px: Any = None, *, fov_deg: float | None = None
+        self,
+        image: ImageLike | Sequence[ImageLike],
+        focal_px: Any = None,
+        *,
+        fov_deg: float | None = None,
+        uncertainty: bool = False,
     ) -> Any:
         """Depth as camera z, float32 at the image's upright size, in metres if the model is `metric`.
 
@@ -111,17 +145,30 @@ class DepthModel:
             `[B, H, W]`, and a list gives a list.
           focal_px: in pixels of the image as supplied; for several images, one value or one each.
           fov_deg: the horizontal field of view, instead. With neither, EXIF decides, else the training camera's.
+          uncertainty: return a pair: the depth, and each pixel's expected relative error in the same form.
         """
         self.require_single_image()
+        if uncertainty:
+            self.require_uncertainty()
+
+        def one(image: Any, focal_px: float | None) -> Maps:
+            pixels, exif = decode(image)
+            focal = self.focal(pixels.shape[:2], focal_px, fov_deg, exif)
+            return self.maps_at_focal(pixels, focal, uncertainty=uncertainty)
+
+        maps: Sequence[Any]
         if isinstance(image, list | tuple) or getattr(image, "ndim", 0) == 4:
             batch: Any = image
             focals = list(focal_px) if np.ndim(focal_px) else [focal_px] * len(batch)
             if len(focals) != len(batch):
                 raise InputError(f"there are {len(batch)} images and {len(focals)} focal lengths")
-            depths = list(ordered_map(lambda i: self.predict(batch[i], focals[i], fov_deg=fov_deg), range(len(batch))))
-            return depths if isinstance(image, list | tuple) else np.array(depths, np.float32).reshape(batch.shape[:3])
-        pixels, exif = decode(image)  # type: ignore[arg-type]
-        return self.depth_at_focal(pixels, self.focal(pixels.shape[:2], focal_px, fov_deg, exif))
+            pairs = list(ordered_map(lambda i: one(batch[i], focals[i]), range(len(batch))))
+            maps = [[pair[part] for pair in pairs] for part in range(1 + uncertainty)]
+            if not isinstance(image, list | tuple):
+                maps = [np.array(part, np.float32).reshape(batch.shape[:3]) for part in maps]
+        else:
+            maps = one(image, focal_px)
+        return tuple(maps) if uncertainty else maps[0]
 
     def function(self, variables: Any, image: jax.Array, focal_px: ArrayLike) -> jax.Array:
         """`predict` as a pure function, resizing included, for use inside jit, vmap or grad.
@@ -144,14 +191,29 @@ class DepthModel:
         depth = apply(self.module, variables, canvas, camera).depth[:, *place.window]
         return jax.image.resize(depth, (batch, height, width), "bilinear", antialias=False)
 
-    def depth_at_focal(self, pixels: np.ndarray, focal: Focal) -> np.ndarray:
+    def maps_at_focal(self, pixels: np.ndarray, focal: Focal, *, uncertainty: bool) -> Maps:
         """`predict` for decoded pixels and a settled focal length."""
         size = pixels.shape[:2]
-        return np.array(resize_bilinear(self.network_depth(pixels, Camera.centred(focal.pixels, *size)), size))
+        depth, error = self.network_maps(pixels, Camera.centred(focal.pixels, *size))
+        return jax.tree.map(lambda x: np.array(resize_bilinear(x, size)), (depth, error if uncertainty else None))
+
+    def with_iterations(self, count: int) -> "DepthModel":
+        """This model with `count` iterations of V2Depth's refiner in all. Fewer are faster, and 0 skips it."""
+        if not (isinstance(self.module, V2Depth) and self.module.stages):
+            raise InputError("this model has no refiner, so it has no iterations to choose")
+        if not (isinstance(count, int | np.integer) and 0 <= count <= _MOST_ITERATIONS):
+            raise InputError(f"the number of iterations is {count!r}; it should be from 0 to {_MOST_ITERATIONS}")
+        description = dataclasses.replace(self.description, model=self.description.model | {"refinements": int(count)})
+        return DepthModel(self.module.clone(refinements=int(count)), self.variables, description)
 
 
 def load(
-    source: files.PathLike, *, best: bool = False, dtype: str = "auto", model_class: type[nn.Module] | str | None = None
+    source: files.PathLike,
+    *,
+    best: bool = False,
+    dtype: str = "auto",
+    model_class: type[nn.Module] | str | None = None,
+    iterations: int | None = None,
 ) -> DepthModel:
     """Opens a training run or an exported safetensors file. Nothing stored in it is run as code.
 
@@ -160,6 +222,7 @@ def load(
       best: take the checkpoint with the lowest validation abs_rel, not the latest.
       dtype: "auto" is bfloat16 on accelerators and float32 on CPU.
       model_class: needed only for a model of your own: its class, or "file.py:Class".
+      iterations: of V2Depth's refiner in all; by default as in training.
     """
     runtime.enable_compilation_cache()
     description, variables = weights.read(source, best=best)
@@ -171,4 +234,5 @@ def load(
         )
     cls = model_class if isinstance(model_class, type) else registry.model_class(model_class or name)
     module = registry.build(cls, description.model, dtype=runtime.compute_dtype(dtype))
-    return DepthModel(module, jax.device_put(variables), description)
+    model = DepthModel(module, jax.device_put(variables), description)
+    return model if iterations is None else model.with_iterations(iterations)

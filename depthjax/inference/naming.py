@@ -9,7 +9,13 @@ from depthjax import files, images
 from depthjax.errors import InputError
 
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts"})
-ENDINGS = {"npy": ".npy", "png": ".png", "preview": ".preview.jpg", "ply": ".ply"}
+ENDINGS = {
+    "npy": ".npy",
+    "png": ".png",
+    "preview": ".preview.jpg",
+    "ply": ".ply",
+    "uncertainty": files.UNCERTAINTY_ENDING,
+}
 VIDEO_PREVIEW, VIDEO_FRAMES, RECORD = ".preview.mp4", ".frames", ".json"
 
 

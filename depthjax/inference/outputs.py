@@ -23,6 +23,8 @@ class Prediction:
     unit: str
     colour_range: pictures.Range  # from the model and camera, never from one frame, so that video does not flicker
     unsupervised_top: float
+    uncertainty: np.ndarray | None = None
+    max_uncertainty: float | None = None  # of the pixels that enter a point cloud
 
     def preview(self) -> np.ndarray:
         """Depth in colour, above its scale."""
@@ -34,14 +36,19 @@ class Prediction:
         return int(np.count_nonzero(np.round(self.depth * scale) > _PNG_MAX))
 
     def encode(self, kind: str, png_scale: float) -> bytes:
-        """The file for "npy", "png", "preview" or "ply"."""
+        """The file for "npy", "png", "preview", "ply" or "uncertainty"."""
         if kind == "preview":
             return images.encode(self.preview(), "JPEG")
         if kind == "ply":
-            return ply(self.image, self.depth, self.camera, skip_top=self.unsupervised_top, unit=self.unit)
+            trusted = self.uncertainty is None or self.uncertainty <= (self.max_uncertainty or np.inf)
+            return ply(
+                self.image, self.depth, self.camera, skip_top=self.unsupervised_top, unit=self.unit, trusted=trusted
+            )
         buffer = io.BytesIO()
         if kind == "npy":
             np.save(buffer, self.depth)
+        elif kind == "uncertainty":
+            np.save(buffer, np.asarray(self.uncertainty))
         else:
             # Far pixels saturate and near ones stay above 0, which means "no measurement" in every depth PNG.
             values = np.round(self.depth * png_scale).clip(1, _PNG_MAX).astype(np.uint16)

@@ -22,9 +22,17 @@ def flying(depth: np.ndarray, camera: Camera) -> np.ndarray:
     return mask
 
 
-def ply(image: np.ndarray, depth: np.ndarray, camera: Camera, *, skip_top: float = 0.0, unit: str = "m") -> bytes:
-    """A binary PLY file, without flying pixels or the top `skip_top` share of the rows."""
-    keep = ~flying(depth, camera)
+def ply(
+    image: np.ndarray,
+    depth: np.ndarray,
+    camera: Camera,
+    *,
+    skip_top: float = 0.0,
+    unit: str = "m",
+    trusted: np.ndarray | bool = True,
+) -> bytes:
+    """A binary PLY file, of the `trusted` pixels, without flying ones or the top `skip_top` share of the rows."""
+    keep = ~flying(depth, camera) & trusted
     keep[: round(skip_top * len(depth))] = False
     rows, columns = np.nonzero(keep)
     z = depth[keep]

@@ -49,10 +49,16 @@ class _Job:
     fov_deg: float | None
     known: Sequence[Known]
     png_scale: float
+    max_uncertainty: float | None
+
+    @property
+    def needs_uncertainty(self) -> bool:
+        return "uncertainty" in self.formats or self.max_uncertainty is not None
 
     def predict(self, pixels: np.ndarray, focal: Focal, scale: float | None) -> tuple[Prediction, float]:
         """The prediction, and the factor applied to it, which is fitted here if `scale` is None."""
-        description, depth = self.model.description, self.model.depth_at_focal(pixels, focal)
+        description = self.model.description
+        depth, uncertainty = self.model.maps_at_focal(pixels, focal, uncertainty=self.needs_uncertainty)
         if not np.isfinite(depth).all():
             raise InputError("the model's output is not finite")
         scale = scale or (fit_scale(depth, self.known) if self.known else 1.0)
@@ -62,7 +68,8 @@ class _Job:
         zoom = scale * description.framing.for_prediction(depth.shape, camera).camera(camera).fx / description.focal_px
         near, far = (zoom * bound for bound in description.depth_range)
         unit = "m" if self.known else description.unit
-        return Prediction(pixels, depth, camera, unit, (near, far), description.unsupervised_top), scale
+        filters = description.unsupervised_top, uncertainty, self.max_uncertainty
+        return Prediction(pixels, depth, camera, unit, (near, far), *filters), scale
 
     def begin(
         self, path: Path, claim: tuple[str, list[str]], pixels: np.ndarray, exif: float | None
@@ -86,6 +93,8 @@ class _Job:
             "scale_source": "known_depths" if self.known else "focal_length",
             "preview_range": prediction.colour_range,
         }
+        if self.max_uncertainty is not None:
+            record["max_uncertainty"] = self.max_uncertainty
         if "png" in self.formats:
             record |= {"png_scale": self.png_scale, "png_saturated_pixels": prediction.beyond_png(self.png_scale)}
         files.write_json(self.out / (stem + naming.RECORD), record)
@@ -148,21 +157,29 @@ def predict_files(
     fov_deg: float | None = None,
     known: Sequence[Known] = (),
     png_scale: float = 256.0,
+    max_uncertainty: float | None = None,
 ) -> list[Outcome]:
     """Writes `formats` and a JSON record for each input. One that fails is reported, and the rest finish.
 
-    `known` depths fit the scale of a single image, or of a video from its first frame.
+    `known` depths fit the scale of a single image, or of a video from its first frame. Point clouds leave out
+    the pixels whose expected relative error is above `max_uncertainty`.
     """
     model.require_single_image()
     for kind in formats:
         require_choice("the format", kind, naming.ENDINGS)
     if not 0 < png_scale < math.inf:
         raise InputError(f"the PNG scale is {png_scale}; it should be above zero")
+    if max_uncertainty is not None and not (0 < max_uncertainty < math.inf and "ply" in formats):
+        raise InputError(
+            "the largest uncertainty filters point clouds, so it should be above zero, with the format ply"
+        )
     paths, directory = naming.list_inputs(inputs), Path(out)
     if known and len(paths) > 1:
         raise InputError("known depths belong to one image or video; predict the others separately")
+    job = _Job(model, directory, formats, focal_px, fov_deg, known, png_scale, max_uncertainty)
+    if job.needs_uncertainty:
+        model.require_uncertainty()
     directory.mkdir(parents=True, exist_ok=True)
-    job = _Job(model, directory, formats, focal_px, fov_deg, known, png_scale)
     items = list(zip(paths, naming.claim_stems(paths, directory, formats), strict=True))
     # A video spreads its own frames over the threads.
     photos, videos = ([item for item in items if naming.is_video(item[0]) == kind] for kind in (False, True))

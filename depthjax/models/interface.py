@@ -29,3 +29,4 @@ class DepthOutput:
     intermediates: tuple[jax.Array, ...] = ()  # earlier estimates like `depth`, oldest first; the depth loss sees them
     losses: dict[str, Term] = flax.struct.field(default_factory=dict)  # the model's own terms
     extras: dict[str, Any] = flax.struct.field(default_factory=dict)  # internals; jit drops those that go unused
+    uncertainty: jax.Array | None = None  # [B, H, W], the expected absolute error in log depth; training fits it

@@ -90,7 +90,9 @@ def check_config(config: ConfigDict, device_count: int) -> None:
 
 def check_same_run(stored: Mapping[str, Any], config: ConfigDict, workdir: object) -> None:
     """Refuses to continue a run under other settings, and shows the difference."""
-    old, new = configs.flatten(stored), configs.flatten(config)
+    # A setting that is newer than the run had its default there.
+    defaults = configs.derive("default", {"model": config.model.name})
+    old, new = configs.flatten(defaults) | configs.flatten(stored), configs.flatten(config)
     changed = [key for key in old if key in new and old[key] != new[key] and key not in _MAY_CHANGE]
     if changed:
         lines = "".join(f"\n  {key}: {old[key]!r} in the run, {new[key]!r} now" for key in changed)

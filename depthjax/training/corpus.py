@@ -17,6 +17,8 @@ from depthjax.framing import Framing
 from depthjax.threads import ordered_map
 
 log = logging.getLogger(__name__)
+NO_TRUTH = "none"  # The `data.truth_type` that trains from stereo pairs alone.
+_DISPARITY_RANGE = (0.06, 0.004)  # Shares of the width; they stand in for the depth range where there is no truth.
 _SURVEYED = 32  # frames of each dataset
 _DEPTH_PER_BASELINE = 25  # Without stereo, the virtual view has about KITTI's proportions.
 
@@ -32,15 +34,24 @@ class Part:
     validation: Sequence[Frame]
 
     @classmethod
-    def of(cls, dataset: Dataset, data: ConfigDict) -> "Part":
-        """Holds out validation frames, and drops training frames that lack the truth."""
-        truth_type = dataset.truth_type(data.truth_type if len(dataset.truth_types) > 1 else None)
+    def of(cls, dataset: Dataset, config: ConfigDict) -> "Part":
+        """Holds out validation frames, and drops training frames that nothing would supervise."""
+        data, stereo = config.data, config.loss.photometric > 0
+        named = data.truth_type if len(dataset.truth_types) > 1 and data.truth_type != NO_TRUTH else None
+        truth_type = dataset.truth_type(named)
         split = named_split(dataset, data.split)
         frames, held = training_and_validation(dataset, data.split) if data.validation else (split.frames, [])
         if truth_type in ("scanner_x", "ray_length"):
             raise InputError(f"data.truth_type is {truth_type}, which is for scoring; models learn camera z")
-        if not (training := [frame for frame in frames if truth_type in frame.truths]):
-            raise InputError(f"{dataset.source}: no training frame has truth ({dataset.truth_types[truth_type]})")
+        if data.truth_type == NO_TRUTH:
+            frames = [dataclasses.replace(frame, truths={}, metric=True) for frame in frames]
+        if not (training := [f for f in frames if truth_type in f.truths or (stereo and "right" in f.views)]):
+            lack = f"truth ({dataset.truth_types[truth_type]})"
+            if stereo:
+                lack = "a right view" if data.truth_type == NO_TRUTH else f"{lack} or a right view"
+            elif any("right" in frame.views for frame in frames):
+                lack += "; to train from its stereo pairs alone, set --config.loss.photometric=1"
+            raise InputError(f"{dataset.source}: no training frame has {lack}")
         return cls(dataset, split, truth_type, training, held)
 
     def report(self, second_view: str | None) -> None:
@@ -54,33 +65,22 @@ class Part:
         )
         if split.missing:
             log.warning(f"{self.dataset.name}: {split.missing} of {split.expected} training frames are missing.")
-        if lacking := [frame.name for frame in split.frames if self.truth_type not in frame.truths]:
+        used = {frame.name for frame in (*self.training, *self.validation)}
+        if lacking := [frame.name for frame in split.frames if frame.name not in used]:
             log.warning(
                 f"{self.dataset.name}: {len(lacking)} frames have no truth and are left out: {abridge(lacking)}"
             )
 
 
-def open_parts(data: ConfigDict) -> list[Part]:
-    """Lists every source of a config's `data` section."""
-    parts = [Part.of(open_dataset(spec, data.split_dir or None), data) for spec in data.sources]
+def open_parts(config: ConfigDict) -> list[Part]:
+    """Lists every source of a config."""
+    data = config.data
+    parts = [Part.of(open_dataset(spec, data.split_dir or None), config) for spec in data.sources]
     if {"kitti", "kitti_stereo"} <= {part.dataset.name for part in parts}:
         raise InputError("kitti_stereo has frames of kitti's test drives, so training on both would spoil the test")
-    if data.truth_type and all(part.truth_type != data.truth_type for part in parts):
+    if data.truth_type not in ("", NO_TRUTH) and all(part.truth_type != data.truth_type for part in parts):
         parts[0].dataset.truth_type(data.truth_type)  # Raises, and lists the types.
     return parts
-
-
-def as_shards(part: Part, second_view: str | None) -> Part:
-    """The same training frames, read from TFDS shards, which are written to the cache if the source is not prepared."""
-    if part.dataset.prepared:
-        return part
-    from depthjax.data.builder import prepare
-
-    frames = [dataclasses.replace(f, truths={part.truth_type: f.truths[part.truth_type]}) for f in part.training]
-    needed = dataclasses.replace(part.dataset, splits={"train": lambda: Split(frames, len(frames))})
-    shards = prepare(needed, views=[second_view] if second_view else [])
-    log.info(f"{shards.name}: reading TFDS shards in {shards.source}")
-    return dataclasses.replace(part, training=shards.split("train").frames)
 
 
 def digest(parts: Sequence[Part]) -> str:
@@ -100,6 +100,7 @@ class Survey:
     unsupervised_top: float
     canonical_range: tuple[float, float]  # `depth_range` for one common focal length, with a margin
     baseline: float
+    has_truth: bool
 
     @classmethod
     def of(cls, parts: Sequence[Part], config: ConfigDict) -> "Survey":
@@ -118,14 +119,18 @@ class Survey:
         # Depth of unknown scale says nothing about the range of a model that is metric.
         scaled = [row for row in rows if row.metric] or rows
         depths = [row.depth[row.depth > 0] for row in scaled]
+        stereo = [f.views["right"].pose for part in parts for f in part.training if "right" in f.views]
+        baselines = [abs(pose.baseline) for pose in stereo if pose]
+        by_stereo = bool(baselines) and config.loss.photometric > 0
         if not any(depth.size for depth in depths):
-            raise InputError(f"the depth maps of {abridge([frame.name for frame, _ in sample])} have no measurement")
+            if not by_stereo:
+                names = abridge([frame.name for frame, _ in sample])
+                raise InputError(f"the depth maps of {names} have no measurement")
+            depths = [row.camera.fx * np.median(baselines) / width / np.array(_DISPARITY_RANGE) for row in scaled]
         canonical = config.model.get("canonical_focal") or focal
         common = np.concatenate([depth * canonical / row.camera.fx for depth, row in zip(depths, scaled, strict=True)])
         near, far = np.quantile(common, (0.001, 0.999))
         coverage = np.mean([(row.depth > 0).mean(1) for row in rows], 0)
-        stereo = [f.views["right"].pose for part in parts for f in part.training if "right" in f.views]
-        baselines = [abs(pose.baseline) for pose in stereo if pose]
         low, high = np.quantile(np.concatenate(depths), (0.001, 0.999))
         return cls(
             framing,
@@ -135,6 +140,7 @@ class Survey:
             float(np.argmax(coverage > 0.05 * coverage.max()) / height),
             (float(near / 2 / config.augment.max_zoom), float(far * 1.25)),
             float(np.median(baselines) if baselines else np.median(common) / _DEPTH_PER_BASELINE),
+            any(part.truth_type in frame.truths for part in parts for frame in part.training),
         )
 
     def model_settings(self, settings: ConfigDict) -> dict[str, object]:
@@ -144,7 +150,9 @@ class Survey:
             "depth_range": self.canonical_range,
             "virtual_baseline": self.baseline,
         }
-        return {key: measured.get(key) if value is None else value for key, value in settings.to_dict().items()}
+        settled = {key: measured.get(key) if value is None else value for key, value in settings.to_dict().items()}
+        # Only truth teaches an uncertainty, and an untrained one would pass for real.
+        return settled | ({"uncertainty": False} if "uncertainty" in settled and not self.has_truth else {})
 
 
 def _filling_aspect(example: Example, height: int, width: int) -> float:

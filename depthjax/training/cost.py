@@ -36,7 +36,7 @@ class Cost:
 def plan_for(config: ConfigDict, device_count: int) -> Plan:
     """The plan of a new run, which writes nothing."""
     checks.check_config(config, device_count)
-    parts = corpus.open_parts(config.data)
+    parts = corpus.open_parts(config)
     return Plan(config, parts, describe(config, parts))
 
 
@@ -53,6 +53,13 @@ def traced_step(plan: Plan, mesh: Mesh | AbstractMesh, *, unroll: bool = False) 
     )
 
 
+def memory_bytes(compiled: Any) -> int:
+    """What a compiled program holds at once on a device: arguments, results and temporaries."""
+    memory = compiled.memory_analysis()
+    live = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return live + memory.temp_size_in_bytes
+
+
 def dry_run(config: ConfigDict) -> Cost:
     """Checks the config and the data, and compiles the step for this machine's devices."""
     runtime.enable_compilation_cache()
@@ -60,9 +67,7 @@ def dry_run(config: ConfigDict) -> Cost:
     plan, unroll = plan_for(config, jax.device_count()), runtime.unrolls_loops()
     traced = traced_step(plan, Mesh(np.array(jax.devices()), (AXIS,)), unroll=unroll)
     compiled = traced.lower().compile()
-    memory = compiled.memory_analysis()
-    live = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     parameters = sum(leaf.size for leaf in jax.tree.leaves(traced.in_avals[0][0].variables["params"]))
     # XLA counts a loop's body once.
     flops = compiled.cost_analysis()["flops"] * (1 if unroll else config.accumulate)
-    return Cost(parameters, flops, live + memory.temp_size_in_bytes)
+    return Cost(parameters, flops, memory_bytes(compiled))

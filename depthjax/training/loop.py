@@ -136,7 +136,7 @@ def train(config: ConfigDict, workdir: files.PathLike) -> int:
     checks.check_config(config, jax.device_count())
     directory = files.location(workdir)
     parts: list[corpus.Part] = []
-    hosts.together(lambda: parts.extend(corpus.open_parts(config.data)))
+    hosts.together(lambda: parts.extend(corpus.open_parts(config)))
     with contextlib.ExitStack() as stack:
         stack.enter_context(memory_advice())
         hosts.on_first(lambda: stack.enter_context(files.locked(directory, wait=False)))

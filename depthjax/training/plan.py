@@ -76,16 +76,19 @@ class Plan:
 
     @property
     def second_view(self) -> str | None:
-        """The second view that the model asks for."""
-        return registry.second_view(self.module())
+        """The second view that the model or the loss asks for."""
+        own = registry.second_view(self.module())
+        if own == "next" and self.config.loss.photometric:
+            raise InputError("loss.photometric needs the right view, and this model takes the next frame instead")
+        return "right" if self.config.loss.photometric else own
 
     def step(self, *, unroll: bool) -> Step:
         """One device's step."""
         return make_step(self.module(AXIS), self.config, unroll=unroll)
 
-    def training_set(self, parts: Sequence[corpus.Part] = ()) -> TrainingSet:
-        """The frames of `parts`, by default the run's own, at the training size."""
-        frames = [(frame, part.truth_type) for part in parts or self.parts for frame in part.training]
+    def training_set(self) -> TrainingSet:
+        """The run's frames at the training size."""
+        frames = [(frame, part.truth_type) for part in self.parts for frame in part.training]
         data = TrainingSet(frames, self.description.framing, self.second_view, self.config.data.max_depth)
         if data.second_view == "next" and not any("next" in frame.views for frame, _ in data.frames):
             raise InputError("the model needs each image's next frame, and the data has none; see prepare --views")
@@ -101,7 +104,9 @@ class Plan:
         sampler, rows, data = self.sampler(), hosts.own_rows(self.config.batch_size), self.training_set()
         if self.config.pipeline == "memory":
             return memory_batches(data, lambda step: sampler.indices(step)[rows], start)
+        from depthjax.data.row_cache import stored_rows
         from depthjax.data.tf_pipeline import tf_batches
 
-        data = self.training_set([corpus.as_shards(part, self.second_view) for part in self.parts])
-        return tf_batches(data, lambda step: sampler.indices(step)[rows], start)
+        draws = (self.config.num_steps - start) * (rows.stop - rows.start)
+        row = stored_rows(data, [part.dataset for part in self.parts], draws=draws)
+        return tf_batches(row, lambda step: sampler.indices(step)[rows], start)

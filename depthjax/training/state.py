@@ -15,7 +15,8 @@ from ml_collections import ConfigDict
 from depthjax.data.examples import IDENTITY
 from depthjax.errors import InputError
 from depthjax.models import registry
-from depthjax.models.pretrained import with_backbone_weights
+from depthjax.models.backbones import backbone_in
+from depthjax.models.backbones.pretrained import with_backbone_weights
 from depthjax.ops import Camera
 from depthjax.storage import weights
 from depthjax.views import View
@@ -28,10 +29,14 @@ class State:
     step: Any  # the number of batches consumed
     variables: dict[str, Any]  # "params", and any other collection, such as "batch_stats"
     optimizer: Any
+    average: Any = None
 
     def to_trees(self) -> dict[str, Any]:
         """What a checkpoint holds."""
-        return {"variables": self.variables, "optimizer": serialization.to_state_dict(self.optimizer)}
+        moments = serialization.to_state_dict(self.optimizer)
+        if self.average is None:
+            return {"variables": self.variables, "optimizer": moments}
+        return {"variables": self.average, "optimizer": moments | {"latest": self.variables}}
 
 
 def learning_rate(settings: ConfigDict, num_steps: int) -> Callable[[Any], jax.Array]:
@@ -55,6 +60,26 @@ def optimizer(settings: ConfigDict) -> optax.GradientTransformation:
     """Adam's direction. The step applies the rate, so that the schedule follows the data even past a skipped step."""
     clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
     return optax.chain(clip, optax.scale_by_adam(settings.b1, settings.b2))
+
+
+def without_frozen(params: Any, settings: ConfigDict) -> Any:
+    """`params` with no gradient into a frozen backbone, so that its backward pass is never computed."""
+    if settings.backbone_rate:
+        return params
+    return traverse_util.path_aware_map(lambda path, x: jax.lax.stop_gradient(x) if backbone_in(path) else x, params)
+
+
+def descend(params: Any, direction: Any, rate: jax.Array, settings: ConfigDict) -> Any:
+    """The parameters after one step against `direction`, with AdamW's decoupled decay."""
+    directions = traverse_util.flatten_dict(direction)
+
+    def one(path: tuple[str, ...], value: jax.Array) -> jax.Array:
+        change = directions[path]
+        if settings.weight_decay and path[-1] == "kernel":
+            change += settings.weight_decay * value
+        return value - rate * (settings.backbone_rate if backbone_in(path) else 1) * change
+
+    return traverse_util.path_aware_map(one, params)
 
 
 def initialiser(module: nn.Module, config: ConfigDict) -> Callable[[Any], dict[str, Any]]:
@@ -89,7 +114,9 @@ def abstract_state(module: nn.Module, config: ConfigDict) -> State:
     """The state's shapes and types."""
     variables = jax.eval_shape(initialiser(module, config), config.seed)
     moments = jax.eval_shape(optimizer(config.optimizer).init, variables["params"])
-    return State(jax.ShapeDtypeStruct((), np.int32), variables, moments)
+    return State(
+        jax.ShapeDtypeStruct((), np.int32), variables, moments, variables if config.optimizer.average else None
+    )
 
 
 def zeros(template: Any) -> Any:
@@ -117,5 +144,7 @@ def first_state(module: nn.Module, config: ConfigDict, template: State) -> State
 
 def restored_state(step: int, trees: dict[str, Any], template: State, origin: object) -> State:
     """The state that `State.to_trees` saved."""
-    moments = serialization.from_state_dict(template.optimizer, trees["optimizer"])
-    return State(np.int32(step), _fitted(template.variables, trees["variables"], origin), moments)
+    stored, served = dict(trees["optimizer"]), _fitted(template.variables, trees["variables"], origin)
+    latest = stored.pop("latest", served)
+    moments = serialization.from_state_dict(template.optimizer, stored)
+    return State(np.int32(step), latest, moments, None if template.average is None else served)

@@ -17,9 +17,10 @@ from ml_collections import ConfigDict
 
 from depthjax.data.augment import augment
 from depthjax.data.batches import Batch
-from depthjax.losses import staged_depth_loss
+from depthjax.models import registry
 from depthjax.models.interface import SAMPLING_RNG
 from depthjax.training import state as states
+from depthjax.training.objective import recipe_terms
 
 AXIS = "devices"
 
@@ -64,23 +65,23 @@ def make_step(module: nn.Module, config: ConfigDict, *, unroll: bool) -> Step:
     def share_of_loss(params: Any, others: Any, batch: Batch, key: jax.Array, measured: jax.Array) -> tuple[Any, Any]:
         output: Any
         output, others = module.apply(
-            {"params": params, **others},
+            {"params": states.without_frozen(params, config.optimizer), **others},
             batch.image,
             batch.camera,
-            batch.view,
+            batch.view if registry.second_view(module) else None,
             train=True,
             rngs=dict(
                 zip((SAMPLING_RNG, "dropout"), (key, jax.random.fold_in(key, jax.lax.axis_index(AXIS))), strict=True)
             ),
             mutable=list(others),
         )
-        stages = (*output.intermediates, output.depth)
-        depth = staged_depth_loss(stages, batch.depth, batch.metric, kind=config.loss.depth, gamma=config.loss.gamma)
+        terms = recipe_terms(output, batch, config.loss)
+        depth = terms.pop("depth")
         loss = depth.total / jnp.maximum(measured, 1)
-        for term in output.losses.values():
+        for term in (*terms.values(), *output.losses.values()):
             if term.weight:
                 loss += term.weight * term.total / jnp.maximum(jax.lax.psum(term.count, AXIS), 1) / parts
-        sums = {name: (term.total, term.count) for name, term in {"depth": depth, **output.losses}.items()}
+        sums = {name: (term.total, term.count) for name, term in {"depth": depth, **terms, **output.losses}.items()}
         return loss, (dict(others), sums | {"loss": (loss, jnp.float32(1 / parts / jax.lax.axis_size(AXIS)))})
 
     def gradients(variables: dict[str, Any], batch: Batch, key: jax.Array) -> tuple[Any, Any, Any]:
@@ -103,18 +104,23 @@ def make_step(module: nn.Module, config: ConfigDict, *, unroll: bool) -> Step:
     def step(state: states.State, inputs: Inputs) -> tuple[states.State, Outcome]:
         augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(inputs.seed[0]), state.step))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(augment_key, inputs.row)
-        grads, others, sums = gradients(state.variables, augment(keys, inputs.batch, **config.augment), model_key)
+        batch = augment(keys, inputs.batch, **config.augment, axis_name=AXIS)
+        grads, others, sums = gradients(state.variables, batch, model_key)
         grads, sums, stops = jax.lax.psum((grads, sums, inputs.stop.sum()), AXIS)
 
         params, rate, norm = state.variables["params"], schedule(state.step), optax.tree.norm(grads)
         direction, moments = optimizer.update(grads, state.optimizer, params)
-        updated = {"params": optax.tree.add_scale(params, -rate, direction), **others}, moments
+        updated = {"params": states.descend(params, direction, rate, config.optimizer), **others}, moments
         # A finite norm means that every squared gradient is finite, and so are Adam's moments.
         finite = _all_finite((sums["loss"], norm, others))
         variables, moments = optax.tree.where(finite, updated, (state.variables, state.optimizer))
 
         sums |= {"gradient_norm": (norm, jnp.float32(1)), "learning_rate": (rate, jnp.float32(1))}
         averages = {name: metrics.Average(total=total, count=count) for name, (total, count) in sums.items()}
-        return states.State(state.step + 1, variables, moments), Outcome(averages, finite, stops > 0)
+        average = state.average
+        if average is not None:
+            share = 1 / jnp.clip(config.optimizer.average * config.num_steps, 1, state.step + 1)
+            average = optax.incremental_update(variables, average, share)
+        return states.State(state.step + 1, variables, moments, average), Outcome(averages, finite, stops > 0)
 
     return step

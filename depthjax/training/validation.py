@@ -70,7 +70,7 @@ def depth_pictures(model: DepthModel, parts: Sequence[Part]) -> dict[str, np.nda
         usable = [frame for frame in part.validation or part.training if model.required_view in (None, *frame.views)]
         for frame in evenly(usable, _PICTURED):
             example = load_example(frame, part.truth_type, registry.second_view(model.module))
-            depth = model.network_depth(example.image, example.camera, example.view if model.required_view else None)
+            depth, _ = model.network_maps(example.image, example.camera, example.view if model.required_view else None)
             truth = np.zeros_like(depth) if example.depth is None else resize_truth(example.depth, depth.shape)
             rows.append((resize_image(example.image, depth.shape), truth, depth))
             inside = inside or example

@@ -15,6 +15,7 @@ from depthjax.models.interface import DepthOutput
 from depthjax.models.layers import ConvexUpsampler, Head, conv, metres_per_canonical, network_input
 from depthjax.models.pmpnet.pyramid import COARSE, FINE, Pyramid
 from depthjax.models.pmpnet.window import SupportWindow, blend_over_window
+from depthjax.models.uncertainty import Uncertainty
 from depthjax.views import View
 
 
@@ -36,7 +37,7 @@ class PMPNet(nn.Module):
 
     canonical_focal: float = 558.0  # pixels
     depth_range: tuple[float, float] = (2.0, 100.0)  # of the bins, in canonical metres
-    backbone: str = "residual"  # or "resnet18"
+    backbone: str = "residual"  # or "resnet18" or "dinov2"
     encoder_width: int = 32
     encoder_blocks: tuple[int, ...] = (1, 2, 4)
     features: int = 64
@@ -47,6 +48,7 @@ class PMPNet(nn.Module):
     remat: bool = False
     dtype: Any = jnp.float32
     axis_name: str | None = None
+    uncertainty: bool = False  # also predict each pixel's error
 
     @nn.compact
     def __call__(
@@ -87,7 +89,11 @@ class PMPNet(nn.Module):
             alpha = nn.sigmoid(self.param("alpha", nn.initializers.constant(-1.0), ()))
             depth = blend_over_window(depth, extras["window_points"], alpha)
         upsampler = ConvexUpsampler(self.features, FINE, self.dtype, name="upsampler")
-        log_depth = upsampler(jnp.log(depth), jnp.concatenate([f1, pm3], -1))[:, : image.shape[1], : image.shape[2]]
+        features = jnp.concatenate([f1, pm3], -1)
+        log_depth, pixels = upsampler(jnp.log(depth), features), np.s_[:, : image.shape[1], : image.shape[2]]
+        uncertainty = None
+        if self.uncertainty:
+            uncertainty = Uncertainty(self.features // 2, self.dtype, name="error_head")(log_depth, features)[pixels]
 
         terms = {}
         if self.movement:
@@ -98,4 +104,5 @@ class PMPNet(nn.Module):
             for name, field in fields.items():
                 terms[f"size_{name}"] = losses.masked_mean(jnp.linalg.norm(field, axis=-1), weight=0.0)
             extras["movements"] = fields
-        return DepthOutput(jnp.exp(log_depth) * metres_per_canonical(camera, self.canonical_focal), (), terms, extras)
+        metres = jnp.exp(log_depth[pixels]) * metres_per_canonical(camera, self.canonical_focal)
+        return DepthOutput(metres, (), terms, extras, uncertainty)

@@ -6,8 +6,9 @@ import flax.linen as nn
 import jax
 
 from depthjax.errors import require_choice
+from depthjax.models.backbones import BACKBONES, backbone_features
+from depthjax.models.backbones.resnet import batch_norm, block_class
 from depthjax.models.layers import conv, dense, resize
-from depthjax.models.resnet import MODULE_NAME, ResNet18, batch_norm, block_class, top_down
 
 FINE, COARSE = 6, 12
 
@@ -15,7 +16,7 @@ FINE, COARSE = 6, 12
 class Pyramid(nn.Module):
     """Returns F1 and F2 with `features` channels, both on the 1/6 grid."""
 
-    backbone: str  # "residual" is the paper's; "resnet18" can take ImageNet weights
+    backbone: str  # "residual" is the paper's; the others can take published weights
     width: int
     blocks: tuple[int, ...]
     features: int
@@ -25,12 +26,11 @@ class Pyramid(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool) -> tuple[jax.Array, jax.Array]:
-        require_choice("model.backbone", self.backbone, ("residual", "resnet18"))
+        require_choice("model.backbone", self.backbone, ("residual", *BACKBONES))
         fine, coarse = ((x.shape[1] // stride, x.shape[2] // stride) for stride in (FINE, COARSE))
-        if self.backbone == "resnet18":
+        if self.backbone in BACKBONES:
             require_choice("the length of model.encoder_blocks", len(self.blocks), (3, 4))
-            resnet = ResNet18(self.width, self.blocks, self.remat, self.dtype, self.axis_name, name=MODULE_NAME)
-            levels = top_down(resnet(x, train=train)[1:], self.features, self.dtype)  # From 1/8 and 1/16.
+            levels = backbone_features(self, x, train=train)
         else:
             require_choice("the length of model.encoder_blocks", len(self.blocks), (3,))
             levels = [dense(self.features, self.dtype)(level) for level in self._residual(x, train)]

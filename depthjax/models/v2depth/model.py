@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from depthjax import losses, ops
 from depthjax.errors import InputError, require_choice
 from depthjax.models.interface import DepthOutput
-from depthjax.models.layers import ConvexUpsampler, Head, metres_per_canonical, network_input
-from depthjax.models.resnet import Encoder
+from depthjax.models.layers import ConvexUpsampler, Head, conv, metres_per_canonical, network_input
+from depthjax.models.uncertainty import Uncertainty
+from depthjax.models.v2depth.encoder import STRIDE, Encoder
 from depthjax.models.v2depth.refiner import Refiner
 from depthjax.models.v2depth.simulator import Simulator
 from depthjax.ops.cameras import over_grid
 from depthjax.views import View
 
-STRIDE = 8
 _LOG_LIMIT = 6.0  # Depth stays within a factor of 400 of the middle of the range: above zero, and finite.
 
 
@@ -56,30 +56,44 @@ class V2Depth(nn.Module):
     per_channel_cost: bool = False
     attention: bool = True
     temporal: bool = False  # match against the next frame instead of a virtual view
-    view_loss: str = "contrastive"  # or "mse"
+    view_loss: str = "contrastive"  # or "mse", or "none", which needs no second view
     view_loss_weight: float = 0.1
     surface_weight: float = 0.1  # ties the rays to the initial depth; the paper has no such term
     temperature: float = 0.1
     remat: bool = False  # recompute activations in the backward pass, to save memory
     dtype: Any = jnp.float32
     axis_name: str | None = None
+    backbone: str = "resnet18"  # or "dinov2"
+    shared_encoder: bool = False  # derive the context from the features, instead of from a second backbone
+    uncertainty: bool = False  # also predict each pixel's error
+    refinements: int | None = None  # iterations in all outside training; by default stages * iterations
 
     @property
     def second_view(self) -> str | None:
         """The view that the data should supply."""
-        return None if self.stages == 0 else "next" if self.temporal else "right"
+        if self.stages and self.temporal:
+            return "next"
+        return "right" if self.stages and self.view_loss != "none" else None
+
+    @nn.nowrap
+    def _schedule(self, train: bool) -> list[int]:
+        """The number of iterations in each stage."""
+        if train or self.refinements is None:
+            return [self.iterations] * self.stages
+        return [self.refinements] if self.refinements else []
 
     @nn.compact
     def __call__(
         self, image: jax.Array, camera: ops.Camera, view: View | None = None, *, train: bool = False
     ) -> DepthOutput:
-        require_choice("model.view_loss", self.view_loss, ("contrastive", "mse"))
+        require_choice("model.view_loss", self.view_loss, ("contrastive", "mse", "none"))
         x = network_input(image, STRIDE, self.dtype)
         batch, height, width, _ = image.shape
         middle = math.sqrt(math.prod(self.depth_range))
         scale = metres_per_canonical(camera, self.canonical_focal)
         encoder = functools.partial(
             Encoder,
+            backbone=self.backbone,
             width=self.encoder_width,
             blocks=self.encoder_blocks,
             remat=self.remat,
@@ -103,7 +117,7 @@ class V2Depth(nn.Module):
         estimates = [upsampler(name="initial_upsampler")(log_depth, reference)]
         terms: dict[str, losses.Term] = {}
         extras: dict[str, Any] = {"reference_features": reference}
-        if self.stages:
+        if schedule := self._schedule(train):
             if self.temporal:
                 match = self._next_frame(reference, second, camera, view)
             else:
@@ -111,13 +125,16 @@ class V2Depth(nn.Module):
                 match = self._virtual_view(reference, second, initial, scale, view, train)
             refiner_class: Any = nn.remat(Refiner) if self.remat else Refiner
             refiner = refiner_class(self.hidden, self.hidden // 2, self.attention, self.dtype, name="refiner")
-            context_features = encoder(2 * self.hidden, name="context_net")(x, train=train)
+            if self.shared_encoder:
+                context_features = conv(2 * self.hidden, 3, self.dtype, name="context_head")(nn.relu(reference))
+            else:
+                context_features = encoder(2 * self.hidden, name="context_net")(x, train=train)
             state, context = refiner.start(context_features, match.translation / self.virtual_baseline)
             upsample = upsampler(name="upsampler")
             trail, costs = [log_depth], []
-            for _ in range(self.stages):
+            for iterations in schedule:
                 log_depth = jax.lax.stop_gradient(log_depth)
-                for _ in range(self.iterations):
+                for _ in range(iterations):
                     warped = match.warp(jnp.exp(log_depth) * middle)
                     cost = ops.cost_map(reference, warped, per_channel=self.per_channel_cost)  # Eq. 5
                     # Per channel, so that the refiner's input does not grow with the width.
@@ -133,9 +150,13 @@ class V2Depth(nn.Module):
                 "cost_maps": jnp.stack(costs, 1),
             }
             if context.attention is not None:
-                extras["attention"] = context.attention
+                extras["attention"] = {"query": context.attention.query, "key": context.attention.key}
         *earlier, depth = (metres(estimate[:, :height, :width]) for estimate in estimates)
-        return DepthOutput(depth, tuple(earlier), terms, extras)
+        uncertainty = None
+        if self.uncertainty:
+            error_head = Uncertainty(self.hidden // 2, self.dtype, name="error_head")
+            uncertainty = error_head(estimates[-1], reference)[:, :height, :width]
+        return DepthOutput(depth, tuple(earlier), terms, extras, uncertainty)
 
     @nn.nowrap
     def _virtual_view(
@@ -148,7 +169,7 @@ class V2Depth(nn.Module):
         train: bool,
     ) -> _Match:
         baseline = jnp.full(reference.shape[0], self.virtual_baseline)
-        if view is not None and train:
+        if view is not None and real is not None and train:
             # Simulate the view that the loss can compare with. Outside training the pose is the model's constant.
             baseline = jnp.where(view.present, view.pose.baseline, baseline)
         focal_baseline = self.canonical_focal / STRIDE * baseline

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 
 from depthjax.models.layers import Head, conv, dense, position_features
+from depthjax.ops.attention import Attention
 
 
 class Context(NamedTuple):
     """What all iterations share."""
 
     gates: list[jax.Array]  # the context's and the pose's terms in the two halves of the GRU, [B, H, W, 3 * hidden]
-    attention: jax.Array | None  # [B, H * W, H * W]; each row sums to one
+    attention: Attention | None  # between all H * W cells
 
 
 class AttentionWeights(nn.Module):
@@ -27,7 +28,7 @@ class AttentionWeights(nn.Module):
     dtype: Any
 
     @nn.compact
-    def __call__(self, context: jax.Array) -> jax.Array:
+    def __call__(self, context: jax.Array) -> Attention:
         batch, height, width, _ = context.shape
         position = dense(self.features, self.dtype, use_bias=False, name="position")(position_features(height, width))
 
@@ -37,8 +38,7 @@ class AttentionWeights(nn.Module):
             x = nn.LayerNorm(dtype=self.dtype, use_bias=False, name=f"{name}_norm")(x)
             return x.reshape(batch, height * width, self.features)
 
-        logits = jnp.einsum("bqc,bkc->bqk", embed("query"), embed("key"), preferred_element_type=jnp.float32)
-        return jax.nn.softmax(logits * self.features**-0.5).astype(self.dtype)
+        return Attention.of(embed("query"), embed("key"))
 
 
 class GRUHalf(nn.Module):
@@ -93,7 +93,7 @@ class Refiner(nn.Module):
             x = nn.relu(layer(x))
         if context.attention is not None:
             values = self.value(x).reshape(x.shape[0], -1, self.cost_features)
-            x += (context.attention @ values).reshape(x.shape)  # Eq. 6
+            x += context.attention.mix(values).reshape(x.shape)  # Eq. 6
         x = jnp.concatenate([x, nn.relu(self.depth_layer(log_depth[..., None]))], -1)
         for half, fixed in zip(self.gru, context.gates, strict=True):
             state = half(state, x, fixed)

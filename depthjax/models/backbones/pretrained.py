@@ -1,6 +1,5 @@
-"""ImageNet weights for ResNet18, from a safetensors file with timm's or torchvision's names."""
+"""Published weights for the backbones, from a safetensors file with timm's, torchvision's or transformers' names."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 from depthjax.errors import InputError
-from depthjax.models.resnet import MODULE_NAME
+from depthjax.models.backbones import BACKBONES, backbone_in
 
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 
@@ -38,18 +37,21 @@ def _download(repository: str) -> Path:
 
 
 def with_backbone_weights(variables: dict[str, Any], source: str) -> dict[str, Any]:
-    """Returns `variables` with every ResNet18 in them set from `source`."""
+    """Returns `variables` with every backbone in them set from `source`."""
     flat = traverse_util.flatten_dict(variables)
-    paths = [path for path in flat if MODULE_NAME in path]
+    paths = {path: kind for path in flat if (kind := backbone_in(path))}
     if not paths:
-        raise InputError(f"backbone_weights is {source!r}, but the model has no ResNet18; set it to ''")
+        raise InputError(f"backbone_weights is {source!r}, but the model has no ResNet18 or DINOv2; set it to ''")
     weights = read_weights(source)
-    for path in paths:
-        *modules, leaf = path[path.index(MODULE_NAME) + 1 :]
-        name = ".".join([*(re.sub(r"_(\d)$", r".\1", module) for module in modules), _LEAVES[leaf]])
+    for path, kind in paths.items():
+        *modules, leaf = path[path.index(kind) + 1 :]
+        published = BACKBONES[kind].published_name
+        name = f"{published(modules)}.{_LEAVES[leaf]}" if leaf in _LEAVES else published([*modules, leaf])
         if name not in weights:
-            raise InputError(f"{source}: has no tensor {name}, so it is not a ResNet18")
-        value = weights[name].transpose(2, 3, 1, 0) if leaf == "kernel" else weights[name]  # OIHW to HWIO
+            raise InputError(f"{source}: has no tensor {name}, so it does not fit this model's {kind}")
+        value = weights[name]
+        if leaf == "kernel" and value.ndim > 1:
+            value = np.moveaxis(value, (0, 1), (-1, -2))  # OIHW to HWIO, and OI to IO
         if value.shape != flat[path].shape:
             raise InputError(f"{source}: {name} has shape {value.shape}, but the model needs {flat[path].shape}")
         flat[path] = value.astype(np.float32)

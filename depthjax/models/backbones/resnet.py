@@ -1,6 +1,7 @@
-"""ResNet18 (He et al., 2016) with the parameter names of timm and torchvision, and an encoder on top of it."""
+"""ResNet18 (He et al., 2016) with the parameter names of timm and torchvision."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from depthjax.models.layers import conv, dense, resize
-
-MODULE_NAME = "resnet18"  # ImageNet weights go to every submodule of this name.
+from depthjax.models.layers import conv
 
 
 def batch_norm(
@@ -66,6 +65,11 @@ class ResNet18(nn.Module):
     dtype: Any = jnp.float32
     axis_name: str | None = None
 
+    @staticmethod
+    def published_name(modules: Sequence[str]) -> str:
+        """What timm and torchvision call the module at this path."""
+        return ".".join(re.sub(r"_(\d)$", r".\1", name) for name in modules)
+
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool = False, counted: jax.Array | None = None) -> list[jax.Array]:
         norm = batch_norm(train, self.axis_name, self.dtype, counted)
@@ -79,28 +83,3 @@ class ResNet18(nn.Module):
                 x = block_class(self.remat)(*options, name=f"layer{stage + 1}_{block}")(x, counted)
             pyramid.append(x)
         return pyramid
-
-
-def top_down(levels: Sequence[jax.Array], features: int, dtype: Any) -> list[jax.Array]:
-    """Projects each level, finest first, to `features` channels, and adds all coarser ones to it."""
-    fused = [dense(features, dtype)(level) for level in levels]
-    for index in reversed(range(len(fused) - 1)):
-        fused[index] += resize(fused[index + 1], fused[index].shape[1:3])
-    return fused
-
-
-class Encoder(nn.Module):
-    """ResNet18 with a light top-down path. Returns `features` channels at 1/8."""
-
-    features: int
-    width: int
-    blocks: tuple[int, ...]
-    remat: bool
-    dtype: Any
-    axis_name: str | None
-
-    @nn.compact
-    def __call__(self, x: jax.Array, *, train: bool, counted: jax.Array | None = None) -> jax.Array:
-        backbone = ResNet18(self.width, self.blocks, self.remat, self.dtype, self.axis_name, name=MODULE_NAME)
-        fused = top_down(backbone(x, train=train, counted=counted)[1:], self.features, self.dtype)
-        return conv(self.features, 3, self.dtype)(nn.relu(fused[0]))
