@@ -1,4 +1,4 @@
-"""Starting `depthjax` in other processes, and killing it, for the survival checks."""
+"""Starting `depthjax` in other processes, and killing it."""
 
 import os
 import random
@@ -13,10 +13,10 @@ from depthjax import files
 from depthjax.storage import checkpoints
 
 
-def start(arguments: Sequence[object], devices: int = 1, prelude: str = "") -> subprocess.Popen[str]:
-    """Runs the command on `devices` CPU devices, after the Python statements in `prelude`."""
+def start(arguments: Sequence[object], devices: int | None = 1, prelude: str = "") -> subprocess.Popen[str]:
+    """Runs the command on `devices` CPU devices, or with None on the machine's own, after the Python statements in `prelude`."""
     program = f"import sys\n{prelude}\nfrom depthjax.cli import main\nsys.exit(main())"
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment = os.environ | ({"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} if devices else {})
     command = [sys.executable, "-c", program, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 

@@ -1,0 +1,1 @@
+"""Speed and memory of every op, model and command, beside the peers that install from PyPI."""

@@ -1,0 +1,42 @@
+"""Files for the pipeline and the commands to read."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from depthjax import files, images
+from depthjax.data import Dataset, load_example, open_dataset
+from depthjax.resizing import resize_image, resize_truth
+
+FRAMES = 16  # in each split
+
+
+def stereo_dataset(source: str | None) -> Dataset:
+    """Real frames if the user names some. Generated ones compress better, so they flatter every decoder."""
+    return open_dataset(source or "synthetic:train=3,size=375x1242")
+
+
+@functools.cache
+def folder(root: Path, source: str | None, size: tuple[int, int]) -> Path:
+    """A `folder` dataset of PNG pairs at `size`, made of the source's first frames over and over."""
+    root, dataset = root / f"{size[0]}x{size[1]}", stereo_dataset(source)
+    if root.exists():
+        return root
+    frames = dataset.split("train").frames[:2]
+    for number, frame in enumerate(frames):
+        example = load_example(frame, dataset.truth_type(None), "right")
+        contents = {
+            "left": images.encode(resize_image(example.image, size)),
+            "right": images.encode(resize_image(example.view.image, size)),
+            "depth": images.encode(np.round(resize_truth(example.depth, size).clip(0, 255) * 256).astype(np.uint16)),
+        }
+        for split in ("train", "test"):
+            for index in range(number, FRAMES, len(frames)):
+                for side, content in contents.items():
+                    files.write_whole(root / split / side / f"{index}.png", content)
+    camera = example.camera.resized(*np.divide(size, example.image.shape[:2])[::-1])
+    row = ",".join(map(str, ["*", *camera, example.view.pose.baseline, 256]))
+    for split in ("train", "test"):
+        (root / split / "cameras.csv").write_text(f"name,fx,fy,cx,cy,baseline_m,depth_scale\n{row}\n")
+    return root
