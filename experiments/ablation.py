@@ -4,8 +4,6 @@ Run it again to continue: finished runs are read back, and an unfinished one res
 """
 
 import argparse
-import io
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,11 +18,12 @@ import depthjax
 from depthjax import config, files
 from depthjax.data import open_dataset
 from depthjax.data.builder import prepare
+from depthjax.inference import DepthModel
 from depthjax.models.ablations import ABLATIONS
-from depthjax.training import checks
 from depthjax.training.plan import environment
 from depthjax.views import SECOND_VIEWS
 from experiments.geometry import simulator_geometry
+from experiments.runs import Figures, figures_of, log_entries, png, spread
 
 # A wide baseline, so that the typical disparity exceeds a feature cell at this size.
 DATA = "synthetic:size=64x192,baseline=1.6,seed=1,train=1600,test=100"
@@ -57,33 +56,21 @@ def row_config(row: str, seed: int, steps: int, data: str, base: str | None) -> 
     return config.update(settings, {**ROWS[row], "seed": seed, "num_steps": steps, **common})
 
 
-def run_one(settings: ConfigDict, workdir: Path, data: str, protocol: str) -> dict[str, Any]:
-    """Trains, scores the last checkpoint on the test split, and keeps the figures beside it."""
-    path = workdir / "figures.json"
-    if path.exists():
-        stored = files.read_json(path)
-        checks.check_same_run(stored["config"], settings, workdir)
-        if stored["asked"] == [settings.num_steps, data, protocol]:
-            return stored["figures"]
-    if depthjax.training.train(settings, workdir) < settings.num_steps:
-        raise SystemExit("Stopped. The same command continues the study.")
-    model = depthjax.load(workdir)
-    result = depthjax.evaluation.evaluate(model, data, protocol)
-    entries = [entry for line in (workdir / "metrics.jsonl").open() if "loss" in (entry := json.loads(line))]
-    figures = {name: result.metrics[name] for name in ("abs_rel", "delta1")}
-    if edges := result.parts(["near edges"]):
-        figures["edge_abs_rel"] = edges["near edges"]["abs_rel"]
-    figures |= {"first_loss": entries[0]["loss"], "last_loss": entries[-1]["loss"]}
-    figures |= {name: value for name, value in entries[-1].items() if name.startswith("size_")}
-    if data.startswith("synthetic:") and "=" in data and getattr(model.module, "second_view", None) == "right":
-        figures |= simulator_geometry(model, data)
-    asked = [settings.num_steps, data, protocol]
-    files.write_json(path, {"config": settings.to_dict(), "asked": asked, "figures": figures})
-    return figures
+def run_one(settings: ConfigDict, workdir: Path, data: str, protocol: str) -> Figures:
+    """The last checkpoint's scores on the test split, and how the run went."""
 
+    def score(model: DepthModel) -> Figures:
+        result, entries = depthjax.evaluation.evaluate(model, data, protocol), log_entries(workdir)
+        figures = {name: result.metrics[name] for name in ("abs_rel", "delta1")}
+        if edges := result.parts(["near edges"]):
+            figures["edge_abs_rel"] = edges["near edges"]["abs_rel"]
+        figures |= {"first_loss": entries[0]["loss"], "last_loss": entries[-1]["loss"]}
+        figures |= {name: value for name, value in entries[-1].items() if name.startswith("size_")}
+        if data.startswith("synthetic:") and "=" in data and getattr(model.module, "second_view", None) == "right":
+            figures |= simulator_geometry(model, data)
+        return figures
 
-def _spread(values: Sequence[float]) -> float:
-    return float(np.std(values, ddof=1)) if len(values) > 1 else 0.0
+    return figures_of(settings, workdir, [data, protocol], score)
 
 
 def table(runs: Runs) -> str:
@@ -91,7 +78,7 @@ def table(runs: Runs) -> str:
     lines = [f"| Row | Seeds | {' | '.join(COLUMNS)} | Loss, first to last |", "|---" * (len(COLUMNS) + 3) + "|"]
     for row, seeds in runs.items():
         columns = ([run[name] for run in seeds if name in run] for name in COLUMNS)
-        cells = [f"{np.mean(values):.4f} ± {_spread(values):.4f}" if values else "" for values in columns]
+        cells = [f"{np.mean(values):.4f} ± {spread(values):.4f}" if values else "" for values in columns]
         first, last = (np.mean([run[name] for run in seeds]) for name in ("first_loss", "last_loss"))
         lines.append(f"| {row} | {len(seeds)} | {' | '.join(cells)} | {first:.2f} to {last:.2f} |")
     return "\n".join(lines) + "\n"
@@ -104,12 +91,11 @@ def plot(runs: Runs) -> bytes:
     for y, seeds in enumerate(runs.values()):
         values = [run["abs_rel"] for run in seeds]
         axes.plot(values, [y] * len(values), ".", color="0.6")
-        axes.errorbar(np.mean(values), y, xerr=_spread(values), fmt="o", color="C0", capsize=3)
+        axes.errorbar(np.mean(values), y, xerr=spread(values), fmt="o", color="C0", capsize=3)
     axes.set(yticks=range(len(runs)), yticklabels=list(runs), xlabel="abs_rel: mean, standard deviation and each seed")
     axes.invert_yaxis()
     axes.grid(axis="x", color="0.9")
-    figure.savefig(buffer := io.BytesIO(), format="png")
-    return buffer.getvalue()
+    return png(figure)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

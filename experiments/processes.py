@@ -14,7 +14,7 @@ from depthjax.storage import checkpoints
 
 
 def start(arguments: Sequence[object], devices: int | None = 1, prelude: str = "") -> subprocess.Popen[str]:
-    """Runs the command on `devices` CPU devices, or with None on the machine's own, after the Python statements in `prelude`."""
+    """Runs the command after the Python in `prelude`, on `devices` CPU devices, or with None on the machine's own."""
     program = f"import sys\n{prelude}\nfrom depthjax.cli import main\nsys.exit(main())"
     environment = os.environ | ({"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} if devices else {})
     command = [sys.executable, "-c", program, *map(str, arguments)]

@@ -79,8 +79,8 @@ def _panels(
     if "attention" in found:
         grid = found["reference_features"].shape[:2]
         cell = (place * grid[::-1]).astype(int)
-        query = found["attention"]["query"][None, cell[1] * grid[1] + cell[0]]
-        weights = np.asarray(attention_weights(query, found["attention"]["key"])).reshape(grid)
+        query, key = found["attention"]["query"][None, cell[1], cell[0]], found["attention"]["key"]
+        weights = np.asarray(attention_weights(query, key.reshape(-1, key.shape[-1]))).reshape(key.shape[:2])
         panels = {"chosen pixel": _dotted(photo, cell, grid, "red", 4)}
         yield "attention", panels | {"its attention": pictures.heat(weights, 0, weights.max())}
     if "movements" in found:

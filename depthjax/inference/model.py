@@ -49,7 +49,7 @@ def decode(image: ImageLike) -> tuple[np.ndarray, float | None]:
 
 @functools.lru_cache(16)
 def network(module: nn.Module) -> Callable[..., tuple[jax.Array, jax.Array | None]]:
-    """Depth and uncertainty from `apply`'s arguments. It is one per architecture, so new weights do not compile again."""
+    """Depth and uncertainty from `apply`'s arguments. New weights do not compile it again."""
 
     def maps(variables: Any, image: jax.Array, camera: Camera, view: View | None) -> tuple[jax.Array, jax.Array | None]:
         output = apply(module, variables, image, camera, view)

@@ -15,7 +15,7 @@ from depthjax.models.interface import DepthOutput
 from depthjax.models.layers import ConvexUpsampler, Head, conv, metres_per_canonical, network_input
 from depthjax.models.uncertainty import Uncertainty
 from depthjax.models.v2depth.encoder import STRIDE, Encoder
-from depthjax.models.v2depth.refiner import Refiner
+from depthjax.models.v2depth.refiner import Refiner, pooled
 from depthjax.models.v2depth.simulator import Simulator
 from depthjax.ops.cameras import over_grid
 from depthjax.views import View
@@ -65,6 +65,7 @@ class V2Depth(nn.Module):
     axis_name: str | None = None
     backbone: str = "resnet18"  # or "dinov2"
     shared_encoder: bool = False  # derive the context from the features, instead of from a second backbone
+    attention_stride: int = 1  # pools keys and values by this, which divides the attention's cost by its square
     uncertainty: bool = False  # also predict each pixel's error
     refinements: int | None = None  # iterations in all outside training; by default stages * iterations
 
@@ -124,7 +125,7 @@ class V2Depth(nn.Module):
                 initial = jax.lax.stop_gradient(jnp.exp(log_depth) * middle)
                 match = self._virtual_view(reference, second, initial, scale, view, train)
             refiner_class: Any = nn.remat(Refiner) if self.remat else Refiner
-            refiner = refiner_class(self.hidden, self.hidden // 2, self.attention, self.dtype, name="refiner")
+            refiner = refiner_class(self.hidden, self.hidden // 2, self.attention, self.attention_stride, self.dtype, name="refiner")
             if self.shared_encoder:
                 context_features = conv(2 * self.hidden, 3, self.dtype, name="context_head")(nn.relu(reference))
             else:
@@ -150,7 +151,9 @@ class V2Depth(nn.Module):
                 "cost_maps": jnp.stack(costs, 1),
             }
             if context.attention is not None:
-                extras["attention"] = {"query": context.attention.query, "key": context.attention.key}
+                grids = reference.shape[:3], pooled(reference, self.attention_stride).shape[:3]
+                query, key = (x.reshape(*grid, -1) for x, grid in zip(context.attention[:2], grids, strict=True))
+                extras["attention"] = {"query": query, "key": key}
         *earlier, depth = (metres(estimate[:, :height, :width]) for estimate in estimates)
         uncertainty = None
         if self.uncertainty:

@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from depthjax.models.layers import Head, conv, dense, position_features
+from depthjax.models.layers import Head, conv, dense, position_features, resize
 from depthjax.ops.attention import Attention
 
 
@@ -18,27 +18,36 @@ class Context(NamedTuple):
     """What all iterations share."""
 
     gates: list[jax.Array]  # the context's and the pose's terms in the two halves of the GRU, [B, H, W, 3 * hidden]
-    attention: Attention | None  # between all H * W cells
+    attention: Attention | None  # from each of the H * W cells to every pooled one
+
+
+def pooled(x: jax.Array, stride: int) -> jax.Array:
+    """`[B, H, W, C]` with about `stride` times fewer rows and columns."""
+    return resize(x, tuple(-(-side // stride) for side in x.shape[1:3]))
+
+
+def _cells(x: jax.Array) -> jax.Array:
+    return x.reshape(x.shape[0], -1, x.shape[-1])
 
 
 class AttentionWeights(nn.Module):
     """softmax(Q K^T) of Eq. 6, with a position embedding as the paper's LGE."""
 
     features: int
+    stride: int
     dtype: Any
 
     @nn.compact
     def __call__(self, context: jax.Array) -> Attention:
-        batch, height, width, _ = context.shape
+        _, height, width, _ = context.shape
         position = dense(self.features, self.dtype, use_bias=False, name="position")(position_features(height, width))
 
-        def embed(name: str) -> jax.Array:
+        def embed(name: str, stride: int) -> jax.Array:
             x = dense(self.features, self.dtype, use_bias=False, name=name)(context) + position
             # Unnormalised, the logits grow until every query attends to one and the same cell.
-            x = nn.LayerNorm(dtype=self.dtype, use_bias=False, name=f"{name}_norm")(x)
-            return x.reshape(batch, height * width, self.features)
+            return _cells(nn.LayerNorm(dtype=self.dtype, use_bias=False, name=f"{name}_norm")(pooled(x, stride)))
 
-        return Attention.of(embed("query"), embed("key"))
+        return Attention.of(embed("query", 1), embed("key", self.stride))
 
 
 class GRUHalf(nn.Module):
@@ -62,6 +71,7 @@ class Refiner(nn.Module):
     hidden: int
     cost_features: int
     attention: bool
+    attention_stride: int
     dtype: Any
 
     def setup(self) -> None:
@@ -73,7 +83,7 @@ class Refiner(nn.Module):
         self.depth_layer = conv(self.cost_features // 4, 3, self.dtype)
         self.update_head = Head(self.hidden // 2, 1, self.dtype)
         if self.attention:
-            self.attention_weights = AttentionWeights(self.cost_features, self.dtype)
+            self.attention_weights = AttentionWeights(self.cost_features, self.attention_stride, self.dtype)
             self.value = dense(self.cost_features, self.dtype, use_bias=False)
 
     def start(self, features: jax.Array, translation: jax.Array) -> tuple[jax.Array, Context]:
@@ -92,7 +102,7 @@ class Refiner(nn.Module):
         for layer in self.cost_layers:
             x = nn.relu(layer(x))
         if context.attention is not None:
-            values = self.value(x).reshape(x.shape[0], -1, self.cost_features)
+            values = _cells(self.value(pooled(x, self.attention_stride)))
             x += context.attention.mix(values).reshape(x.shape)  # Eq. 6
         x = jnp.concatenate([x, nn.relu(self.depth_layer(log_depth[..., None]))], -1)
         for half, fixed in zip(self.gru, context.gates, strict=True):

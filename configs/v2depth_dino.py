@@ -1,0 +1,20 @@
+"""`v2depth_plus` on DINOv2-small."""
+
+from ml_collections import ConfigDict
+
+from depthjax.config import derive
+
+
+def get_config() -> ConfigDict:
+    """The backbone learns at 2e-5."""
+    return derive(
+        "v2depth_plus",
+        {
+            "num_steps": 3000,
+            "model.backbone": "dinov2",
+            "model.encoder_width": 384,
+            "model.encoder_blocks": (3, 3, 3, 3),
+            "backbone_weights": "facebook/dinov2-small",
+            "optimizer.backbone_rate": 0.04,
+        },
+    )
