@@ -22,12 +22,12 @@ def get_config() -> ConfigDict:
                 "pixel_aspect": 0.0,  # fy / fx of the input; 0 stretches the typical frame to fill it
                 "split": "train",  # "train:N" is a seeded subset of N frames
                 "max_depth": 0.0,  # metres; truth beyond it is ignored; 0 for no limit
-                "truth_type": "",  # by default the dataset's first
+                "truth_type": "",  # by default the dataset's first; "none" for stereo pairs alone
                 "validation": True,  # hold out about a tenth of the training frames
                 "split_dir": "",
             },
-            "augment": {"flip": True, "colour": 0.2, "max_zoom": 1.0, "level_zoom": False, "rotation": 0.0, "mix": 0.0},
-            "loss": {"depth": "log_l1", "gamma": 0.85, "gradient": 0.0, "photometric": 0.0},  # depth: "l1" or "log_l1"
+            "augment": {"flip": True, "colour": 0.2, "max_zoom": 1.0, "level_zoom": False},
+            "loss": {"depth": "log_l1", "gamma": 0.85, "gradient": 0.0, "photometric": 0.0},
             "optimizer": {
                 "learning_rate": 3e-4,
                 "schedule": "cosine",  # or "step"
@@ -37,9 +37,7 @@ def get_config() -> ConfigDict:
                 "clip_norm": 1.0,  # 0 for none
                 "b1": 0.9,
                 "b2": 0.999,
-                "weight_decay": 0.0,  # decoupled, on kernels only
                 "backbone_rate": 1.0,  # the backbone's share of the learning rate; 0 freezes its parameters
-                "average": 0.0,  # the span of a running average of the weights, as a fraction of the run
             },
             "accumulate": 1,  # micro-batches per step
             "dtype": "auto",  # bfloat16 on accelerators, float32 on CPU

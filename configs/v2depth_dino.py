@@ -15,6 +15,6 @@ def get_config() -> ConfigDict:
             "model.encoder_width": 384,
             "model.encoder_blocks": (3, 3, 3, 3),
             "backbone_weights": "facebook/dinov2-small",
-            "optimizer.backbone_rate": 0.04,
+            "optimizer.backbone_rate": 0.02,
         },
     )

@@ -22,9 +22,9 @@ def get_config() -> ConfigDict:
             "model.uncertainty": True,
             "augment.max_zoom": 1.5,
             "augment.level_zoom": True,
-            "augment.mix": 0.5,
             "loss.gradient": 2.0,
-            "optimizer.learning_rate": 5e-4,
+            "optimizer.learning_rate": 1e-3,
+            "optimizer.backbone_rate": 0.3,
             "validation.every": 500,
         },
     )

@@ -140,7 +140,9 @@ def table(runs: Runs, *, tiny: bool) -> str:
         return f"{scores} / {np.mean([run['delta1'] for run in seeds]):.3f} ({notes})"
 
     lines = [f"| Row | {' | '.join(BENCHMARKS)} |", "|---" * (1 + len(BENCHMARKS)) + "|"]
-    lines += [f"| `{row}` | {' | '.join(text(cells.get(name, [])) for name in BENCHMARKS)} |" for row, cells in runs.items()]
+    lines += [
+        f"| `{row}` | {' | '.join(text(cells.get(name, [])) for name in BENCHMARKS)} |" for row, cells in runs.items()
+    ]
     return "\n".join(lines) + "\n"
 
 
@@ -154,7 +156,9 @@ def sparsification_plot(runs: Runs) -> bytes:
                     axes.plot(curve["removed"], curve["by_uncertainty"], f"C{colour}", label=row)
                     axes.plot(curve["removed"], curve["by_error"], f"C{colour}:")
                     axes.legend()
-        axes.set(title=name, xlabel="share removed, most uncertain first (dotted: worst first)", ylabel="abs_rel", ylim=0)
+        axes.set(
+            title=name, xlabel="share removed, most uncertain first (dotted: worst first)", ylabel="abs_rel", ylim=0
+        )
     return png(figure)
 
 

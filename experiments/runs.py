@@ -20,10 +20,14 @@ Figures = dict[str, Any]
 
 def log_entries(workdir: Path) -> list[dict[str, float]]:
     """A run's training entries."""
-    return [entry for line in (workdir / "metrics.jsonl").read_text().splitlines() if "loss" in (entry := json.loads(line))]
+    return [
+        entry for line in (workdir / "metrics.jsonl").read_text().splitlines() if "loss" in (entry := json.loads(line))
+    ]
 
 
-def figures_of(settings: ConfigDict, workdir: Path, asked: list[Any], score: Callable[[DepthModel], Figures]) -> Figures:
+def figures_of(
+    settings: ConfigDict, workdir: Path, asked: list[Any], score: Callable[[DepthModel], Figures]
+) -> Figures:
     """Trains, scores the last checkpoint, and keeps the figures beside it. `asked` says how it is scored."""
     path, asked = workdir / "figures.json", [settings.num_steps, *asked]
     if path.exists():

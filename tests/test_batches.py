@@ -199,6 +199,17 @@ def test_augmentation_keeps_camera_depth_and_both_views_consistent(kind):
     assert set(np.sign(out.view.pose.baseline).tolist()) == {-1, 1}
 
 
+def test_level_zoom_keeps_flat_ground_at_each_rows_canonical_depth():
+    row = to_row(scene(1, source="synthetic:test=2"), FRAMING, with_view=False)
+    camera = row.camera._replace(cy=np.float32(30))
+    ground = 1.6 * camera.fy / np.maximum(np.arange(96, dtype=np.float32) - 30, 1)[:, None].repeat(320, 1)
+    batch, keys = stack([row._replace(depth=ground, camera=camera)] * 4), jax.random.split(jax.random.key(1), 4)
+    for level in (True, False):
+        out = augment.augment(keys, batch, flip=False, colour=0, max_zoom=1.7, level_zoom=level)
+        canonical = out.depth[:, 70:, 0] * camera.fx / out.camera.fx[:, None]
+        assert np.allclose(canonical, ground[70:, 0], rtol=0.03) == level
+
+
 def test_zoom_keeps_each_pixel_on_its_ray():
     row = to_row(scene(1, source="synthetic:test=2"), FRAMING, with_view=False)
     slopes = lambda camera: camera.unproject(np.ones((96, 320)))

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from depthjax.data.batches import Batch
-from depthjax.ops import Pose, bilinear_sample
 
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -55,71 +54,10 @@ def recolour(row: Batch, change: jax.Array) -> Batch:
     return _on_images(adjust, row)
 
 
-def roll(row: Batch, angle: jax.Array) -> Batch:
-    """Turns the camera about its optical axis, which leaves camera z as it is."""
-    turn = Pose.from_rotation_vector(jnp.array([0, 0, 1.0]) * angle, jnp.zeros(3))
-    xy = row.camera.project(turn.inverse().apply(row.camera.unproject(jnp.ones_like(row.depth))))
-    row = _on_images(lambda image: bilinear_sample(image, xy, padding="edge"), row)
-    view = row.view and row.view._replace(
-        pose=Pose(turn.rotation @ row.view.pose.rotation @ turn.rotation.T, turn.rotation @ row.view.pose.translation)
-    )
-    return row._replace(depth=bilinear_sample(row.depth[..., None], jnp.round(xy))[..., 0], view=view)
-
-
-def _alike(row: Batch, other: Batch) -> jax.Array:
-    """Whether one scale, and one pose of the second view, would be true of both rows."""
-    alike = row.metric & other.metric
-    if row.view and other.view:
-        pose, theirs = row.view.pose, other.view.pose
-        apart = jnp.linalg.norm(pose.translation - theirs.translation)
-        alike &= (row.view.present == other.view.present) & row.view.posed & other.view.posed
-        alike &= apart <= 0.02 * jnp.linalg.norm(pose.translation)
-        alike &= jnp.allclose(pose.rotation, theirs.rotation, atol=1e-4)
-        # Only sideways motion looks the same under another focal length and principal point.
-        alike &= (pose.translation[1:] == 0).all()
-    return alike
-
-
-def paste(row: Batch, other: Batch, start: jax.Array, share: jax.Array) -> Batch:
-    """Takes `share` of the columns from `other`, from `start` on and round the edge, if the two rows are alike.
-
-    Whole columns keep the ground where it was. The depth is restated for this row's focal length.
-    """
-    width = row.depth.shape[1]
-    band = ((jnp.arange(width) / width - start) % 1 < share) & _alike(row, other)
-    depth = jnp.where(band, other.depth * row.camera.fx / other.camera.fx, row.depth)
-    view = (
-        row.view and other.view and row.view._replace(image=jnp.where(band[:, None], other.view.image, row.view.image))
-    )
-    return row._replace(image=jnp.where(band[:, None], other.image, row.image), depth=depth, view=view)
-
-
-def _next_rows(batch: Batch, axis_name: str | None) -> Batch:
-    """Each row's successor in the global batch, so that the number of devices changes nothing."""
-    first = jax.tree.map(lambda x: x[:1], batch)
-    if axis_name:
-        count = jax.lax.axis_size(axis_name)
-        first = jax.lax.ppermute(first, axis_name, [(device, (device - 1) % count) for device in range(count)])
-    return jax.tree.map(lambda x, last: jnp.concatenate([x[1:], last]), batch, first)
-
-
 def augment(
-    keys: jax.Array,
-    batch: Batch,
-    *,
-    flip: bool,
-    colour: float,
-    max_zoom: float,
-    level_zoom: bool = False,
-    rotation: float = 0,
-    mix: float = 0,
-    axis_name: str | None = None,
+    keys: jax.Array, batch: Batch, *, flip: bool, colour: float, max_zoom: float, level_zoom: bool = False
 ) -> Batch:
     """Turns a uint8 batch into floats in [0, 1] and augments each row with its own key."""
-
-    def mixed(key: jax.Array, row: Batch, other: Batch) -> Batch:
-        start, share, chance = jax.random.uniform(jax.random.fold_in(key, 2), (3,))
-        return paste(row, other, start, (1 + share) / 4 * (chance < mix))
 
     def one(key: jax.Array, row: Batch) -> Batch:
         draw = jax.random.uniform(key, (10,))
@@ -130,12 +68,8 @@ def augment(
             # Zooming about the principal point's row keeps level ground at each row's usual canonical depth.
             horizon = jnp.clip((row.camera.cy + 0.5) / row.depth.shape[0], 0, 1)
             row = zoom(row, max_zoom ** draw[1], draw[2:4].at[0].set(horizon) if level_zoom else draw[2:4])
-        if rotation:
-            row = roll(row, jnp.radians(rotation) * jax.random.uniform(jax.random.fold_in(key, 1), minval=-1))
         if colour > 0:
             row = recolour(row, (2 * draw[4:] - 1) * colour * jnp.array([1, 1, 1, 0.25, 0.25, 0.25]))
         return row
 
-    if mix:  # First, while no pair is mirrored.
-        batch = jax.vmap(mixed)(keys, batch, _next_rows(batch, axis_name))
     return jax.vmap(one)(keys, batch)

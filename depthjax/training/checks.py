@@ -10,6 +10,7 @@ from depthjax import config as configs
 from depthjax.errors import InputError, require_choice
 from depthjax.evaluation import PROTOCOLS
 from depthjax.losses import DEPTH_LOSSES
+from depthjax.training.corpus import NO_TRUTH
 
 _CHOICES = {
     "parallel": ("pmap", "jit"),
@@ -34,13 +35,24 @@ _RULES: dict[str, tuple[Callable[[Any], bool], tuple[str, ...]]] = {
             *("optimizer.decay_factor", "model.canonical_focal", "model.virtual_baseline"),
             *(
                 f"model.{name}"
-                for name in ("encoder_width", "features", "hidden", "ray_samples", "iterations", "shifts")
+                for name in (
+                    "encoder_width",
+                    "features",
+                    "hidden",
+                    "ray_samples",
+                    "iterations",
+                    "shifts",
+                    "attention_stride",
+                )
             ),
         ),
     ),
     "zero or more": (
         lambda value: value >= 0,
-        ("optimizer.clip_norm", "loss.gamma", "data.pixel_aspect", "data.max_depth"),
+        (
+            *("optimizer.clip_norm", "optimizer.backbone_rate", "data.pixel_aspect", "data.max_depth"),
+            *("loss.gamma", "loss.gradient", "loss.photometric"),
+        ),
     ),
     "at least 0 and below 1": (
         lambda value: 0 <= value < 1,
@@ -82,6 +94,10 @@ def check_config(config: ConfigDict, device_count: int) -> None:
         )
     if config.data.split.partition(":")[0] in ("test", "all", "validation", "val"):
         raise InputError(f"data.split is {config.data.split!r}, and training never uses held-out frames")
+    if config.data.truth_type == NO_TRUTH and not config.loss.photometric:
+        raise InputError(
+            f"data.truth_type is {NO_TRUTH}, which leaves nothing to learn from; set loss.photometric to 1"
+        )
     if not config.data.sources:
         raise InputError("there is no data to train on; give --data DATASET:SOURCE")
     if config.data.weights and len(config.data.weights) != len(config.data.sources):

@@ -80,7 +80,11 @@ class Plan:
         own = registry.second_view(self.module())
         if own == "next" and self.config.loss.photometric:
             raise InputError("loss.photometric needs the right view, and this model takes the next frame instead")
-        return "right" if self.config.loss.photometric else own
+        if own == "next" or not (own or self.config.loss.photometric):
+            return own
+        # Without any stereo, every right view would be filler that the backbone still has to process.
+        stereo = any("right" in frame.views for part in self.parts for frame in part.training)
+        return "right" if stereo or self.config.model.name not in registry.BUILT_IN else None
 
     def step(self, *, unroll: bool) -> Step:
         """One device's step."""

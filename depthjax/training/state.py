@@ -29,14 +29,10 @@ class State:
     step: Any  # the number of batches consumed
     variables: dict[str, Any]  # "params", and any other collection, such as "batch_stats"
     optimizer: Any
-    average: Any = None
 
     def to_trees(self) -> dict[str, Any]:
         """What a checkpoint holds."""
-        moments = serialization.to_state_dict(self.optimizer)
-        if self.average is None:
-            return {"variables": self.variables, "optimizer": moments}
-        return {"variables": self.average, "optimizer": moments | {"latest": self.variables}}
+        return {"variables": self.variables, "optimizer": serialization.to_state_dict(self.optimizer)}
 
 
 def learning_rate(settings: ConfigDict, num_steps: int) -> Callable[[Any], jax.Array]:
@@ -70,16 +66,11 @@ def without_frozen(params: Any, settings: ConfigDict) -> Any:
 
 
 def descend(params: Any, direction: Any, rate: jax.Array, settings: ConfigDict) -> Any:
-    """The parameters after one step against `direction`, with AdamW's decoupled decay."""
-    directions = traverse_util.flatten_dict(direction)
-
-    def one(path: tuple[str, ...], value: jax.Array) -> jax.Array:
-        change = directions[path]
-        if settings.weight_decay and path[-1] == "kernel":
-            change += settings.weight_decay * value
-        return value - rate * (settings.backbone_rate if backbone_in(path) else 1) * change
-
-    return traverse_util.path_aware_map(one, params)
+    """The parameters after one step against `direction`."""
+    scaled = traverse_util.path_aware_map(
+        lambda path, x: settings.backbone_rate * x if backbone_in(path) else x, direction
+    )
+    return optax.tree.add_scale(params, -rate, scaled)
 
 
 def initialiser(module: nn.Module, config: ConfigDict) -> Callable[[Any], dict[str, Any]]:
@@ -114,9 +105,7 @@ def abstract_state(module: nn.Module, config: ConfigDict) -> State:
     """The state's shapes and types."""
     variables = jax.eval_shape(initialiser(module, config), config.seed)
     moments = jax.eval_shape(optimizer(config.optimizer).init, variables["params"])
-    return State(
-        jax.ShapeDtypeStruct((), np.int32), variables, moments, variables if config.optimizer.average else None
-    )
+    return State(jax.ShapeDtypeStruct((), np.int32), variables, moments)
 
 
 def zeros(template: Any) -> Any:
@@ -144,7 +133,5 @@ def first_state(module: nn.Module, config: ConfigDict, template: State) -> State
 
 def restored_state(step: int, trees: dict[str, Any], template: State, origin: object) -> State:
     """The state that `State.to_trees` saved."""
-    stored, served = dict(trees["optimizer"]), _fitted(template.variables, trees["variables"], origin)
-    latest = stored.pop("latest", served)
-    moments = serialization.from_state_dict(template.optimizer, stored)
-    return State(np.int32(step), latest, moments, None if template.average is None else served)
+    moments = serialization.from_state_dict(template.optimizer, trees["optimizer"])
+    return State(np.int32(step), _fitted(template.variables, trees["variables"], origin), moments)

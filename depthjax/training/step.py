@@ -104,7 +104,7 @@ def make_step(module: nn.Module, config: ConfigDict, *, unroll: bool) -> Step:
     def step(state: states.State, inputs: Inputs) -> tuple[states.State, Outcome]:
         augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(inputs.seed[0]), state.step))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(augment_key, inputs.row)
-        batch = augment(keys, inputs.batch, **config.augment, axis_name=AXIS)
+        batch = augment(keys, inputs.batch, **config.augment)
         grads, others, sums = gradients(state.variables, batch, model_key)
         grads, sums, stops = jax.lax.psum((grads, sums, inputs.stop.sum()), AXIS)
 
@@ -117,10 +117,6 @@ def make_step(module: nn.Module, config: ConfigDict, *, unroll: bool) -> Step:
 
         sums |= {"gradient_norm": (norm, jnp.float32(1)), "learning_rate": (rate, jnp.float32(1))}
         averages = {name: metrics.Average(total=total, count=count) for name, (total, count) in sums.items()}
-        average = state.average
-        if average is not None:
-            share = 1 / jnp.clip(config.optimizer.average * config.num_steps, 1, state.step + 1)
-            average = optax.incremental_update(variables, average, share)
-        return states.State(state.step + 1, variables, moments, average), Outcome(averages, finite, stops > 0)
+        return states.State(state.step + 1, variables, moments), Outcome(averages, finite, stops > 0)
 
     return step

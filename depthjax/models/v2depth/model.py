@@ -125,7 +125,9 @@ class V2Depth(nn.Module):
                 initial = jax.lax.stop_gradient(jnp.exp(log_depth) * middle)
                 match = self._virtual_view(reference, second, initial, scale, view, train)
             refiner_class: Any = nn.remat(Refiner) if self.remat else Refiner
-            refiner = refiner_class(self.hidden, self.hidden // 2, self.attention, self.attention_stride, self.dtype, name="refiner")
+            refiner = refiner_class(
+                self.hidden, self.hidden // 2, self.attention, self.attention_stride, self.dtype, name="refiner"
+            )
             if self.shared_encoder:
                 context_features = conv(2 * self.hidden, 3, self.dtype, name="context_head")(nn.relu(reference))
             else:
