@@ -5,6 +5,6 @@
 set -euo pipefail
 data="folder:$1" out="$2"
 shift 2
-python -m experiments.speed v2depth_kitti --repeats "${REPEATS:-50}" --json "$out/speed.json"
+python -m experiments.benchmark 'predict v2depth_kitti 320x960 x1$' 'train v2depth_kitti 320x960 x4' --out "$out"
 python -m depthjax train --config experiments/short_run.py --data "$data" --workdir "$out/run" "$@"
 python -m depthjax eval --model "$out/run" --data "$data" --protocol kitti_bts --json "$out/accuracy.json"

@@ -1,10 +1,13 @@
 import json
 
+import jax
+import numpy as np
 import pytest
 
 import depthjax
-from experiments import ablation
-from tests.helpers import SCENES
+from experiments import ablation, accuracy
+from experiments.benchmark import cases, programs, report, worker
+from tests.helpers import SCENES, write_folder
 
 
 def test_a_study_reports_mean_and_spread_and_does_not_repeat_finished_runs(tmp_path, monkeypatch):
@@ -26,3 +29,43 @@ def test_a_study_reports_mean_and_spread_and_does_not_repeat_finished_runs(tmp_p
     assert a != pytest.approx(b)
     assert f"| 2 | {(a + b) / 2:.4f} ± {abs(a - b) / 2**0.5:.4f} |" in (tmp_path / "ablation.md").read_text()
     assert depthjax.images.read_image(tmp_path / "ablation.png").std() > 0
+
+
+@pytest.mark.parametrize("row", accuracy.ROWS)
+def test_every_row_of_the_accuracy_table_is_a_valid_run_that_holds_out_frames_only_to_choose(row, tmp_path):
+    source = write_folder(tmp_path, 10, splits=("train",))
+    for option, held in (("--tiny", 0), ("--held-out", 1)):
+        args = accuracy._parse(["--kitti", source.partition(":")[2], option])
+        plan = depthjax.training.cost.plan_for(accuracy.cell_config(accuracy.Cell(row, "kitti", 0), args), 1)
+        assert (len(plan.parts[0].training), len(plan.parts[0].validation)) == (10 - held, held)
+        assert bool(plan.parts[0].training[0].truths) != row.endswith("stereo")
+
+
+def test_flops_count_products_convolutions_and_loops():
+    def program(image, kernel, matrix):
+        convolved = jax.lax.conv(image, kernel, (2, 2), "VALID")
+        return convolved, jax.lax.scan(lambda x, _: (x @ matrix, None), matrix, length=3)[0]
+
+    jaxpr = jax.make_jaxpr(program)(np.ones((2, 3, 9, 9)), np.ones((5, 3, 3, 3)), np.ones((4, 4))).jaxpr
+    assert programs.product_flops(jaxpr) == 2 * (2 * 5 * 4 * 4 * 3 * 3 * 3 + 3 * 4**3)
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_targets_are_met_missed_or_unmeasured_by_the_cases_that_they_name(accelerator):
+    targets = report.targets(accelerator=accelerator)
+    assert {case for target in targets for case in target.cases} <= set(cases.every_case())
+    ours, peer = map(str, targets[0].cases)
+    timing = lambda ms: dict.fromkeys(("q1_ms", "median_ms", "q3_ms"), ms)
+    for ms, verdict in ((5, "| 2.4 | met |"), (8, "| 1.5 | missed |")):
+        lines = report.markdown({ours: timing(ms), peer: timing(12)}, accelerator=accelerator).splitlines()
+        assert lines[2].endswith(verdict)
+        assert "unmeasured" in lines[3]
+
+
+def test_a_case_is_timed_unless_it_is_too_large(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEPTHJAX_CACHE", str(tmp_path))
+    case = cases.Case("forward", "deform_conv2d", (3, 4), 1)
+    measured = lambda gflop: worker.measure(case, cases.Limits(0.0, gflop, tmp_path), None, str(tmp_path))
+    assert measured(1)["gflop"] == 2 * 3 * 4 * 9 * 128 * 128 / 1e9
+    assert measured(1)["calls"] == 3
+    assert measured(0).keys() == {"gflop", "trace_s", "compile_s", "program_mib"}

@@ -5,7 +5,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import depthjax
+from depthjax.inference import DepthModel, export
+from depthjax.ops import attention
 from tests.helpers import FIXTURES, scene
+from tests.test_models import build, random_variables
 
 pytest.importorskip("jax2onnx", reason="needs the onnx extra; see make test-onnx")
 
@@ -22,3 +25,11 @@ def test_onnx_runs_in_onnxruntime_on_any_batch(cli, tmp_path, name):
     for count in (1, 3):
         (depth,) = session.run(["depth"], {"image": images[:count], "focal_px": focals[:count]})
         assert_allclose(depth, depthjax.load(source).predict(images[:count], focals[:count]), rtol=1e-3)
+
+
+def test_onnx_takes_dinov2_and_attention_that_is_too_large_to_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "MOST_STORED", 8)
+    monkeypatch.setattr(attention, "_BLOCK", 7)
+    module = build("V2Depth", backbone="dinov2", shared_encoder=True, attention_stride=2, uncertainty=True, stages=1)
+    description = depthjax.load(FIXTURES / "v1/V2Depth.safetensors").description
+    assert export(DepthModel(module, random_variables(module), description), "onnx", tmp_path / "m.onnx") < 1e-4

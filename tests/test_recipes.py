@@ -138,12 +138,14 @@ def test_a_frozen_backbone_stays_and_all_else_moves(uncertain):
 
 
 def test_the_uncertainty_ranks_errors_on_unseen_scenes(cli, uncertain, tmp_path):
-    printed = cli("eval", "--model", uncertain, "--data", SCENES, "--protocol", "plain", "--json", tmp_path / "r.json")
+    outputs = "--json", tmp_path / "r.json", "--report", tmp_path / "r.html"
+    printed = cli("eval", "--model", uncertain, "--data", SCENES, "--protocol", "plain", *outputs)
     result = Result.read(tmp_path / "r.json")
     curve = result.sparsification
     assert curve["by_uncertainty"][0] == pytest.approx(result.metrics["abs_rel"])
     assert curve["by_error"][10] < curve["by_uncertainty"][10] < 0.8 * curve["by_uncertainty"][0]
     assert f"50%: {curve['by_uncertainty'][10]:.3f}" in printed
+    assert f"<th>50%</th><td>{curve['by_uncertainty'][10]:.4f}" in (tmp_path / "r.html").read_text()
 
 
 def test_predict_writes_the_uncertainty_and_filters_points_by_it(cli, uncertain, tmp_path):

@@ -126,7 +126,7 @@ def write_once(
                 builder = DepthBuilder(name, present, record, progress, staging)
                 with contextlib.redirect_stdout(None):  # TFDS announces the staging directory.
                     builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-            shards = {
+            shards: dict[str, list[str]] = {
                 split: builder.info.splits[key].filenames if key in present else [] for split, key in keys.items()
             }
             files.write_json(builder.data_path / prepared.INDEX, index(shards))

@@ -1,7 +1,7 @@
 """One self-contained HTML page for a result. Everything that came from a user's files goes through `escape`."""
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from html import escape
 
 import numpy as np
@@ -55,8 +55,14 @@ def _scores(evaluation: Evaluation, result: Result) -> str:
     return f'<h2>Scores</h2><table class="numbers">{"".join(rows)}</table>'
 
 
-def _bars(title: str, result: Result, names: Sequence[str]) -> str:
-    if not (parts := result.parts(names)):
+def _sparsification(result: Result) -> dict[str, dict[str, float]]:
+    curve = result.sparsification or {"removed": [], "by_uncertainty": []}
+    points = zip(curve["removed"][::2], curve["by_uncertainty"][::2], strict=True)
+    return {f"{share:.0%}": {"abs_rel": error, "num_images": len(result.frames)} for share, error in points}
+
+
+def _bars(title: str, parts: dict[str, dict[str, float]]) -> str:
+    if not parts:
         return ""
     longest = max(part["abs_rel"] for part in parts.values()) or 1
     rows = [_row("", ("abs_rel", "images", ""), "th")]
@@ -105,8 +111,9 @@ def html_report(evaluation: Evaluation, result: Result) -> bytes:
         shown = {"Best": ranked[0], "Median": ranked[len(ranked) // 2], "Worst": ranked[-1]}
         body += [
             _scores(evaluation, result),
-            _bars("Error by distance", result, list(breakdown.BANDS)),
-            _bars("Error at depth edges", result, breakdown.EDGES),
+            _bars("Error by distance", result.parts(list(breakdown.BANDS))),
+            _bars("Error at depth edges", result.parts(breakdown.EDGES)),
+            _bars("Error without the most uncertain pixels", _sparsification(result)),
             "<h2>Frames</h2>",
             *(_frame(evaluation, rank, frame) for rank, frame in shown.items()),
         ]

@@ -60,11 +60,14 @@ def network(module: nn.Module) -> Callable[..., tuple[jax.Array, jax.Array | Non
 
 def served(module: Any, variables: Any) -> Any:
     """`variables` with the kernels rounded now, as a built-in model would round them at every call."""
-    if type(module) not in registry.BUILT_IN.values():
+    if type(module) not in registry.BUILT_IN.values() or module.dtype == jnp.float32:
         return variables
-    return traverse_util.path_aware_map(
-        lambda path, x: x.astype(module.dtype) if path[-1] == "kernel" else x, variables
-    )
+
+    def rounded(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
+        # On the host, since the device would compile a program for each shape.
+        return jax.device_put(np.asarray(x, module.dtype)) if path[-1] == "kernel" else x
+
+    return traverse_util.path_aware_map(rounded, variables)
 
 
 def apply(module: nn.Module, variables: Any, image: jax.Array, camera: Camera, view: View | None = None) -> DepthOutput:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from depthjax.ops.cameras import pixel_grid
-from depthjax.ops.sampling import bilinear_sample
+from depthjax.ops.sampling import blend, corners
 
 Pair = int | tuple[int, int]  # (rows, columns), or one number for both
 
@@ -63,10 +63,14 @@ def deform_conv2d(
         raise ValueError(f"a kernel of shape {kernel.shape} (HWIO) does not fit {channels} channels")
 
     xy = tap_positions(offsets, (size[0], size[1]), stride=stride, padding=padding, dilation=dilation)
-    grouped = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, channels // groups), -2, -4)
-    samples = bilinear_sample(grouped, jnp.moveaxis(xy, -3, -5))  # [..., G, H', W', taps, C / G]
-    if mask is not None:
-        samples *= jnp.moveaxis(mask.reshape(*grid, groups, taps, 1), -3, -5).astype(samples.dtype)
-    columns = jnp.moveaxis(samples, -5, -2).reshape(*grid, taps, channels // per_group, per_group)
-    weights = kernel.reshape(taps, per_group, channels // per_group, -1)
-    return jnp.einsum("...tgc,tcgo->...go", columns, weights).reshape(*grid, outputs)
+    # With the group as part of the pixel's index and the taps before the groups, the samples come out in the order
+    # that the product needs. Only the positions and the mask, which are far smaller, are transposed.
+    gain = 1 if mask is None else mask.reshape(*grid, groups, taps).swapaxes(-1, -2)
+    around = corners(xy.swapaxes(-2, -3), height, width, "zeros")
+    around = [(index * groups + jnp.arange(groups), weight * gain) for index, weight in around]
+    samples = blend(x.reshape(*batch, height * width * groups, channels // groups), around)
+    # One plain matrix product per weight group. As an einsum over taps and channels it is six times slower on CPU.
+    parts = channels // per_group
+    columns = jnp.moveaxis(samples.reshape(*grid, taps, parts, per_group), -2, 0).reshape(parts, -1, taps * per_group)
+    weights = jnp.moveaxis(kernel.reshape(taps * per_group, parts, -1), 1, 0)
+    return jnp.moveaxis(columns @ weights, 0, 1).reshape(*grid, outputs)

@@ -42,20 +42,35 @@ def _as_float(image: jax.Array) -> jax.Array:
     return jnp.asarray(image, None if jnp.issubdtype(image.dtype, jnp.floating) else jnp.float32)
 
 
+def corners(xy: jax.Array, height: int, width: int, padding: Padding) -> list[tuple[jax.Array, jax.Array]]:
+    """The (row-major index, weight) of the four pixels around each position."""
+    return [
+        (row * width + column, row_weight * column_weight)
+        for row, row_weight in _taps(xy[..., 1], height, padding)
+        for column, column_weight in _taps(xy[..., 0], width, padding)
+    ]
+
+
+def blend(pixels: jax.Array, taps: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """The weighted sum `[*batch, *points, C]` of `pixels` `[*batch, N, C]`, over `taps` of `[*batch, *points]`."""
+    pixels = _as_float(pixels)
+    batch, shape = pixels.shape[:-2], taps[0][0].shape
+    flat = (*batch, math.prod(shape[len(batch) :]), 1)
+    # Converted before the gather, so that the gradient's scatter adds up in float32.
+    exact = pixels.astype(jnp.promote_types(pixels.dtype, jnp.float32))
+    terms = [
+        jnp.take_along_axis(exact, index.reshape(flat), axis=-2, mode="promise_in_bounds") * weight.reshape(flat)
+        for index, weight in taps
+    ]
+    return sum(terms[1:], terms[0]).astype(pixels.dtype).reshape(*shape, pixels.shape[-1])
+
+
 def bilinear_sample(image: jax.Array, xy: jax.Array, *, padding: Padding = "zeros") -> jax.Array:
     """Samples `image` `[*batch, H, W, C]` at positions `xy` `[*batch, *points, 2]`, giving `[*batch, *points, C]`."""
     *batch, height, width, channels = image.shape
     if xy.shape[-1] != 2 or list(xy.shape[:-1][: len(batch)]) != batch:
         raise ValueError(f"positions for an image of shape {image.shape} must be {(*batch, ..., 2)}, not {xy.shape}")
-    pixels = _as_float(image).reshape(*batch, height * width, channels)
-    flat = xy.reshape(*batch, math.prod(xy.shape[len(batch) : -1]), 2)
-    corners = [
-        jnp.take_along_axis(pixels, (row * width + column)[..., None], axis=-2, mode="promise_in_bounds")
-        * (row_weight * column_weight)[..., None]
-        for row, row_weight in _taps(flat[..., 1], height, padding)
-        for column, column_weight in _taps(flat[..., 0], width, padding)
-    ]
-    return sum(corners[1:], corners[0]).astype(pixels.dtype).reshape(*xy.shape[:-1], channels)
+    return blend(image.reshape(*batch, height * width, channels), corners(xy, height, width, padding))
 
 
 def interpolation_matrix(x: jax.Array, size: int, *, padding: Padding = "zeros") -> jax.Array:

@@ -1,71 +1,62 @@
 """The commands as users call them, from start to exit, with `v2depth_fast` on PNG files of the case's size."""
 
-import json
 import os
 import shutil
 import time
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from experiments.benchmark import inputs
+from depthjax.storage import weights
+from experiments.benchmark import inputs, programs
 from experiments.benchmark.cases import FIRST_STEP, Case, Limits
 from experiments.processes import finish, start
+from experiments.runs import log_entries
 
 MODEL = "v2depth_fast"
-_ON_EXIT = (
-    "import atexit; from experiments.benchmark.timing import process_peak_mib as p; atexit.register(lambda: print(p()))"
-)
+_PRINT_PEAK = """
+import atexit
+from experiments.benchmark.timing import process_peak_mib
+atexit.register(lambda: print(process_peak_mib()))
+"""
 
 
 def _run(*arguments: object) -> dict[str, float]:
     began = time.perf_counter()
-    output = finish(start(arguments, devices=None, prelude=_ON_EXIT))
+    output = finish(start(arguments, devices=None, prelude=_PRINT_PEAK))
     return {"seconds": time.perf_counter() - began, "peak_mib": float(output.split()[-1])}
 
 
-def _train(case: Case, data: Path, workdir: Path, steps: int, options: dict[str, Any]) -> dict[str, float]:
-    shutil.rmtree(workdir, ignore_errors=True)
+def _cold_and_warm(out: Path, *arguments: object) -> dict[str, float]:
+    """Runs a command that writes `out` twice. Only the second time does it find anything in the cache."""
+    cold = _run(*arguments)
+    shutil.rmtree(out, ignore_errors=True)
+    return _run(*arguments) | {"cold_s": cold["seconds"]}
+
+
+def _training(case: Case, data: Path, run: Path, steps: int, options: dict[str, Any]) -> dict[str, Any]:
+    """The rate is over the middle half of the run, which has two log entries and a checkpoint."""
+    name, steps = ("v2depth_kitti", 1) if case == FIRST_STEP else (MODEL, steps)
     settings = {"data.image_size": case.size, "batch_size": case.batch, "backbone_weights": "", "num_steps": steps}
+    settings |= {"log_every": max(steps // 4, 1), "checkpoint_every": max(steps // 2, 1), "validation.every": steps}
     changes = (f"--config.{key}={value}" for key, value in (settings | options).items())
-    name = "v2depth_kitti" if case == FIRST_STEP else MODEL
-    return _run("train", "--config", name, "--data", f"folder:{data}", "--workdir", workdir, *changes)
-
-
-def _training(case: Case, data: Path, workdir: Path, steps: int, options: dict[str, Any]) -> dict[str, Any]:
-    """A whole run, twice. The rate is the second's, over all that follows its first log entry."""
-    options = options | {"log_every": max(steps // 4, 1)}
-    cold, warm = (_train(case, data, workdir, steps, options) for _ in range(2))
-    entries = [
-        entry for line in (workdir / "metrics.jsonl").open() if "images_per_second" in (entry := json.loads(line))
-    ]
-    # The last entry is left out, as reading the queued steps makes it look faster.
-    rates = [entry["images_per_second"] for entry in entries[1:-1] or entries]
-    return warm | {
-        "cold_s": cold["seconds"],
-        "steps": steps,
-        "images_per_second": float(1 / np.mean(1 / np.array(rates))),
-    }
+    figures = _cold_and_warm(run, "train", "--config", name, "--data", f"folder:{data}", "--workdir", run, *changes)
+    rates = [entry["images_per_second"] for entry in log_entries(run)[1:3]]
+    return figures | {"steps": steps} | ({"images_per_second": 1 / np.mean(np.reciprocal(rates))} if rates else {})
 
 
 def measure(case: Case, limits: Limits, source: str | None, steps: int, options: dict[str, Any]) -> dict[str, Any]:
-    """`seconds` is with a warm cache, and `cold_s` with an empty one. `eval` and `predict` use `train`'s run."""
-    data = inputs.folder(limits.scratch, source, case.size)
-    work, run = Path(os.environ["DEPTHJAX_CACHE"]), data.with_suffix(".run")
+    """`seconds` is with a warm cache, and `cold_s` with an empty one."""
+    jax.config.update("jax_platforms", "cpu")  # The accelerator is for the command.
+    data, work = inputs.folder(limits.scratch, source, case.size), Path(os.environ["DEPTHJAX_CACHE"])
+    out, model = work / "out", work / "model.safetensors"
     if case.subject == "prepare":
-        return _run("prepare", "folder", data, "--data-dir", work / "prepared") | {"frames": 2 * inputs.FRAMES}
-    if case == FIRST_STEP:
-        cold, warm = (_train(case, data, work / "run", 1, options | {"data.validation": False}) for _ in range(2))
-        return warm | {"cold_s": cold["seconds"]}
-    if case.subject == "train":
-        return _training(case, data, run, steps, options)
-    if not run.exists():
-        _train(case, data, run, 1, options | {"batch_size": 1})
-        shutil.rmtree(work)
-    if case.subject == "eval":
-        arguments = ["--data", f"folder:{data}", "--protocol", "plain"]
-    else:
-        arguments = [data / "test" / "left", "--out", work / "depth"]
-    cold, warm = (_run(case.subject, "--model", run, *arguments) for _ in range(2))
-    return warm | {"cold_s": cold["seconds"], "frames": inputs.FRAMES}
+        return _run("prepare", "folder", data, "--data-dir", out) | {"frames": 2 * inputs.FRAMES}
+    if case.subject in ("train", FIRST_STEP.subject):
+        return _training(case, data, out, steps, options)
+    plan = programs.plan_of(MODEL, case.size, 1)
+    model.write_bytes(weights.to_safetensors(plan.description, programs.random_state(plan).variables))
+    given = {"eval": ["--data", f"folder:{data}", "--protocol", "plain"], "predict": [data / "test/left", "--out", out]}
+    return _cold_and_warm(out, case.subject, "--model", model, *given[case.subject]) | {"frames": inputs.FRAMES}

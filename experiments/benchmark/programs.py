@@ -86,13 +86,14 @@ def _op_program(case: Case) -> Program:
     return jax.jit(both_passes if case.task == "backward" else function), jax.device_put(arguments)
 
 
-def _plan(case: Case) -> Plan:
-    source = f"synthetic:train=1,size={case.size[0]}x{case.size[1]}"
-    changes = {"data.sources": (source,), "data.image_size": case.size, "batch_size": case.batch, "pipeline": "memory"}
-    return plan_for(config.derive(case.subject, changes), 1)
+def plan_of(name: str, size: tuple[int, int], batch_size: int) -> Plan:
+    """A config's plan on one generated scene."""
+    source = f"synthetic:train=1,size={size[0]}x{size[1]}"
+    changes = {"data.sources": (source,), "data.image_size": size, "batch_size": batch_size, "pipeline": "memory"}
+    return plan_for(config.derive(name, changes), 1)
 
 
-def _random_state(plan: Plan) -> states.State:
+def random_state(plan: Plan) -> states.State:
     """Drawn on the host, since compiling the initialiser would take longer than most cases."""
 
     def draw(path: Any, leaf: Any) -> np.ndarray:
@@ -105,8 +106,8 @@ def _random_state(plan: Plan) -> states.State:
 
 
 def _model_program(case: Case) -> Program:
-    plan = _plan(case)
-    state, batch = _random_state(plan), next(plan.batches(0))
+    plan = plan_of(case.subject, case.size, case.batch)
+    state, batch = random_state(plan), next(plan.batches(0))
     if case.task == "predict":
         variables = served(plan.module(), state.variables)
         return network(plan.module()), jax.device_put((variables, batch.image, batch.camera, None))

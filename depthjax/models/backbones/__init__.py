@@ -21,7 +21,7 @@ from depthjax.models.layers import dense, resize
 BACKBONES: dict[str, Any] = {"resnet18": ResNet18, "dinov2": DINOv2}
 
 
-def backbone_in(path: Sequence[str]) -> str | None:
+def backbone_in(path: Sequence[Any]) -> str | None:
     """The backbone that the variable at `path` belongs to."""
     return next((name for name in path if name in BACKBONES), None)
 
