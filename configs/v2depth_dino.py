@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
             "num_steps": 3000,
             "model.backbone": "dinov2",
             "model.encoder_width": 384,
-            "model.encoder_blocks": (3, 3, 3, 3),
+            "model.encoder_blocks": (9, 1, 1, 1),  # Features from the last four layers.
             "backbone_weights": "facebook/dinov2-small",
             "optimizer.backbone_rate": 0.02,
         },

@@ -4,9 +4,10 @@ A model is a Flax linen module called as
 
     module(image, camera, view=None, *, train=False) -> DepthOutput
 
-`image` is `[B, H, W, 3]`, floats in [0, 1], of any size. `camera` is in its pixels. Three attributes are optional:
+`image` is `[B, H, W, 3]`, floats in [0, 1], of any size. `camera` is in its pixels. Four attributes are optional:
 
 - `second_view`: "right" to be given the stereo view in training, or "next" to be given the next frame always.
+- `uncertainty`: true if the output has one.
 - `dtype`: a field that receives the compute type.
 - `axis_name`: a field that receives the name of the device axis in training, for batch statistics.
 """

@@ -53,7 +53,7 @@ class DINOv2(nn.Module):
     """Returns the normalised patch features after each group of `blocks`. The defaults are the small model's.
 
     An image is first stretched to the nearest whole number of patches. The base model has `width` 768, and the large
-    one 1024 with `blocks` (6, 6, 6, 6).
+    one 1024 and 24 blocks in all.
     """
 
     width: int = 384
