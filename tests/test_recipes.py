@@ -80,8 +80,9 @@ def test_stereo_pairs_alone_train_a_metric_model_and_truth_can_be_ignored(cli, t
     assert errors[60] < 0.9 * errors[20]
     assert set(logged(tmp_path / "ignored", "depth").values()) == {0}
     model = depthjax.load(tmp_path / "run", model_class=SMALL_NET)
-    near = (example := scene()).depth < 15
-    ratio = model.predict(example.image, example.camera.fx)[near] / np.maximum(example.depth[near], 1e-3)
+    example = scene()
+    near = (example.depth > 0) & (example.depth < 15)
+    ratio = model.predict(example.image, example.camera.fx)[near] / example.depth[near]
     assert model.metric
     assert 0.7 < np.median(ratio) < 1.4
 
