@@ -15,6 +15,7 @@ def get_config() -> ConfigDict:
             "model.encoder_width": 384,
             "model.encoder_blocks": (9, 1, 1, 1),  # Features from the last four layers.
             "backbone_weights": "facebook/dinov2-small",
-            "optimizer.backbone_rate": 0.02,
+            "optimizer.learning_rate": 3e-4,
+            "optimizer.backbone_rate": 2e-5 / 3e-4,
         },
     )

@@ -69,3 +69,11 @@ def test_a_case_is_timed_unless_it_is_too_large(tmp_path, monkeypatch):
     assert measured(1)["gflop"] == 2 * 3 * 4 * 9 * 128 * 128 / 1e9
     assert measured(1)["calls"] == 3
     assert measured(0).keys() == {"gflop", "trace_s", "compile_s", "program_mib"}
+
+
+@pytest.mark.parametrize("task", ["predict", "train"])
+def test_a_model_is_timed_through_the_functions_that_users_run(task, tmp_path):
+    (path := tmp_path / "micro.py").write_text("from tests.helpers import micro as get_config")
+    figures = programs.measure(cases.Case(task, str(path), (32, 96), 1), cases.Limits(0.0, 1.0, tmp_path))
+    assert figures["calls"] == 3
+    assert figures["gflop"] > 0

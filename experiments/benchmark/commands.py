@@ -2,12 +2,12 @@
 
 import os
 import shutil
+import statistics
 import time
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from depthjax.storage import weights
 from experiments.benchmark import inputs, programs
@@ -44,7 +44,7 @@ def _training(case: Case, data: Path, run: Path, steps: int, options: dict[str, 
     changes = (f"--config.{key}={value}" for key, value in (settings | options).items())
     figures = _cold_and_warm(run, "train", "--config", name, "--data", f"folder:{data}", "--workdir", run, *changes)
     rates = [entry["images_per_second"] for entry in log_entries(run)[1:3]]
-    return figures | {"steps": steps} | ({"images_per_second": 1 / np.mean(np.reciprocal(rates))} if rates else {})
+    return figures | {"steps": steps} | ({"images_per_second": statistics.harmonic_mean(rates)} if rates else {})
 
 
 def measure(case: Case, limits: Limits, source: str | None, steps: int, options: dict[str, Any]) -> dict[str, Any]:

@@ -119,9 +119,9 @@ def _model_program(case: Case) -> Program:
 def time_program(program: Program, limits: Limits, *, carries_state: bool = False) -> dict[str, Any]:
     """Compiles and times. Past the limit nothing runs, and only a program without state is compiled, for its memory."""
     (function, arguments), began = program, time.perf_counter()
-    traced = function.trace(*arguments)
-    lowered, tracing = traced.lower(), time.perf_counter() - began
-    needed, _ = partial_eval.dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
+    lowered, tracing = function.lower(*arguments), time.perf_counter() - began
+    traced = jax.make_jaxpr(function)(*arguments)
+    needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
     figures = {"gflop": product_flops(needed) / 1e9, "trace_s": tracing}
     runs = figures["gflop"] <= limits.gflop
     if carries_state and not runs:
