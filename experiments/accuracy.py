@@ -157,7 +157,7 @@ def sparsification_plot(runs: Runs) -> bytes:
                     axes.plot(curve["removed"], curve["by_error"], f"C{colour}:")
                     axes.legend()
         axes.set(
-            title=name, xlabel="share removed, most uncertain first (dotted: worst first)", ylabel="abs_rel", ylim=0
+            title=name, xlabel="share of pixels removed (dotted: oracle)", ylabel="abs_rel", ylim=0
         )
     return png(figure)
 
