@@ -156,9 +156,7 @@ def sparsification_plot(runs: Runs) -> bytes:
                     axes.plot(curve["removed"], curve["by_uncertainty"], f"C{colour}", label=row)
                     axes.plot(curve["removed"], curve["by_error"], f"C{colour}:")
                     axes.legend()
-        axes.set(
-            title=name, xlabel="share of pixels removed (dotted: oracle)", ylabel="abs_rel", ylim=0
-        )
+        axes.set(title=name, xlabel="share of pixels removed (dotted: oracle)", ylabel="abs_rel", ylim=0)
     return png(figure)
 
 
