@@ -10,7 +10,7 @@ import dataclasses
 import numpy as np
 
 from depthjax.ops import Camera
-from depthjax.resizing import Size, resize_image
+from depthjax.resizing import Size, resize_image, resize_unrounded
 
 _STRETCH = 0.03  # An aspect ratio this close to the input's is stretched to it; KITTI's frames differ by 1%.
 
@@ -51,8 +51,8 @@ class Placement:
         return np.pad(kept, widths, mode="edge") if repeat_edge else np.pad(kept, widths)
 
     def image(self, image: np.ndarray, *, rounded: bool = True) -> np.ndarray:
-        """The network's input."""
-        return self.on_canvas(resize_image(image, self.size, rounded=rounded), repeat_edge=True)
+        """The network's input. Unless `rounded`, it is float32."""
+        return self.on_canvas((resize_image if rounded else resize_unrounded)(image, self.size), repeat_edge=True)
 
 
 @dataclasses.dataclass(frozen=True)

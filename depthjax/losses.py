@@ -54,7 +54,7 @@ def depth_error(prediction: jax.Array, truth: jax.Array, metric: jax.Array, kind
     valid = truth > 0
     log_error = _log_error(prediction, truth)
     log_scale = log_error.sum((1, 2), keepdims=True) / jnp.maximum(valid.sum((1, 2), keepdims=True), 1)
-    scaled = {"l1": prediction - truth, "log_l1": log_error, "abs_rel": _relative_error(log_error)}[kind]
+    scaled = prediction - truth if kind == "l1" else _relative_error(log_error) if kind == "abs_rel" else log_error
     error = jnp.where(metric[:, None, None], scaled, log_error - log_scale)
     return jnp.where(valid, jnp.abs(error), 0.0)
 

@@ -1,6 +1,7 @@
 """Depth as colour, for people to look at. Pictures are uint8 RGB `[H, W, 3]`."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,22 +11,26 @@ Range = tuple[float, float]
 
 
 @functools.cache
-def _palette(name: str) -> np.ndarray:
+def _palette(name: str) -> bytes:
     import matplotlib
 
-    return matplotlib.colormaps[name](np.arange(256), bytes=True)[:, :3]
+    return matplotlib.colormaps[name](np.arange(256), bytes=True)[:, :3].tobytes()
 
 
 def heat(values: np.ndarray, low: float, high: float, palette: str = "inferno") -> np.ndarray:
     """Colours `values` from `low` to `high`."""
-    share = np.nan_to_num((values - low) / max(high - low, 1e-12))
-    return _palette(palette).take((share.clip(0, 1) * 255).astype(np.uint8), axis=0)
+    shades = (values - low) * (255 / max(high - low, 1e-12))
+    image = Image.fromarray(np.fmin(np.fmax(shades, 0), 255).astype(np.uint8))  # Unlike `clip`, these drop NaN.
+    image.putpalette(_palette(palette))
+    return np.array(image.convert("RGB"))
 
 
 def depth_picture(depth: np.ndarray, depth_range: Range) -> np.ndarray:
     """Red for near and blue for far on a log scale, and black without a measurement."""
-    near, far = np.log(depth_range)
-    return heat(np.log(np.maximum(depth, 1e-6)), near, far, "turbo_r") * (depth > 0)[..., None]
+    near, far = map(math.log, depth_range)  # NumPy's own scalars would turn float32 depth into float64.
+    picture = heat(np.log(np.maximum(depth, 1e-6)), near, far, "turbo_r")
+    picture[~(depth > 0)] = 0
+    return picture
 
 
 def with_colour_bar(picture: np.ndarray, depth_range: Range, unit: str = "m") -> np.ndarray:

@@ -10,13 +10,14 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
 
 from depthjax import InputError, ops
 from depthjax.data import augment, batches, builder, open_dataset, row_cache, splits
 from depthjax.data.batches import Sampler, TrainingSet, stack, to_row
 from depthjax.data.tf_pipeline import tf_batches
 from depthjax.framing import Framing
-from depthjax.resizing import resize_bilinear, resize_truth
+from depthjax.resizing import resize_bilinear, resize_on_device, resize_truth, resize_unrounded
 from depthjax.training.cost import plan_for
 from tests.helpers import assert_trees_close, micro, save_image, scene, truncate, write_folder
 
@@ -39,10 +40,28 @@ def test_truth_is_resized_to_the_nearest_measurement_in_each_pixel(size):
 def test_bilinear_resizing_matches_jax_and_aligns_corners():
     values = np.random.default_rng(0).random((6, 9), np.float32)
     for size in ((13, 20), (4, 5)):
-        assert_allclose(
-            resize_bilinear(values, size), jax.image.resize(values, size, "bilinear", antialias=False), atol=1e-5
-        )
+        expected = jax.image.resize(values, size, "bilinear", antialias=False)
+        assert_allclose(resize_bilinear(values, size), expected, atol=1e-5)
+        assert_allclose(jax.jit(resize_bilinear, static_argnums=1)(values[None], size)[0], expected, atol=1e-5)
     assert_allclose(resize_bilinear(values, (11, 17), align_corners=True)[::2, ::2], values, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [(19, 53), (19, 20), (7, 53), (5, 7), (1, 1), (40, 16), (45, 120)])
+def test_unrounded_resizing_is_pillows_on_the_host_and_on_the_device(size):
+    image = np.random.default_rng(0).integers(0, 256, (19, 53, 3), np.uint8)[:, ::-1]
+    bands = (band.convert("F").resize(size[::-1], Image.Resampling.BILINEAR) for band in Image.fromarray(image).split())
+    expected = np.stack([np.asarray(band) for band in bands], -1)
+    for resized in (resize_unrounded(image, size), jax.jit(resize_on_device, static_argnums=1)(image[None], size)[0]):
+        assert resized.dtype == np.float32
+        assert_allclose(resized, expected, atol=1e-4)
+
+
+def test_resizing_on_the_device_has_the_gradient_of_jaxs_own():
+    rng = np.random.default_rng(0)
+    images, weights = rng.random((2, 9, 14, 3), np.float32), rng.random((2, 4, 20, 3), np.float32)
+    gradient = lambda resize: jax.jit(jax.grad(lambda x: (resize(x) * weights).sum()))(images)
+    expected = gradient(lambda x: jax.image.resize(x, weights.shape, "bilinear"))
+    assert_allclose(gradient(lambda x: resize_on_device(x, (4, 20))), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("size", [(96, 320), (200, 640), (60, 500), (400, 300), (900, 100)])

@@ -6,7 +6,7 @@ import pytest
 
 import depthjax
 from experiments import ablation, accuracy
-from experiments.benchmark import cases, programs, report, worker
+from experiments.benchmark import calls, cases, programs, report, worker
 from tests.helpers import SCENES, write_folder
 
 
@@ -78,3 +78,8 @@ def test_a_model_is_timed_through_the_functions_that_users_run(task, tmp_path):
     figures = programs.measure(cases.Case(task, str(path), (32, 96), 1), cases.Limits(0.0, 1.0, tmp_path))
     assert figures["calls"] == 3
     assert figures["gflop"] > 0
+
+
+def test_the_hosts_share_of_a_prediction_is_timed(tmp_path):
+    case = cases.Case("call", cases.NO_NETWORK, (40, 100), 1)
+    assert calls.measure(case, cases.Limits(0.0, 1.0, tmp_path), SCENES)["calls"] == 3

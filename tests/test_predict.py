@@ -1,9 +1,11 @@
 import dataclasses
 import json
+import time
 
 import av
 import jax
 import jax.numpy as jnp
+import matplotlib
 import numpy as np
 import pytest
 from flax import traverse_util
@@ -11,13 +13,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image
 
 import depthjax
-from depthjax import InputError, images
+from depthjax import InputError, images, pictures
 from depthjax.data import streets
 from depthjax.data.readers import synthetic
 from depthjax.inference import fit_scale, internal_pictures, predict_files, serving, video
 from depthjax.inference.outputs import Prediction
 from depthjax.models.backbones.resnet import NORMS
 from depthjax.ops import Camera
+from depthjax.threads import ordered_map
 from tests.helpers import png_size_only, save_image, scene, truncate
 
 IMAGE = scene(source="synthetic:size=48x144").image
@@ -163,6 +166,37 @@ def test_batches_lists_and_the_pure_function_agree(model):
         model.predict(IMAGE / 255)
 
 
+def test_a_batch_on_the_device_gives_what_predict_gives(model):
+    batch = np.stack([IMAGE, IMAGE[:, ::-1]])[:, :, :100].repeat(2, 1).repeat(2, 2)
+    for options in ({}, {"fov_deg": 70}, {"focal_px": jnp.array([150.0, 200.0])}):
+        depth = model.predict_on_device(jnp.asarray(batch), **options)
+        assert isinstance(depth, jax.Array)
+        assert_allclose(depth, model.predict(batch, **options), rtol=1e-4)
+    for wrong in (batch / 255, batch[0], batch[:0], batch[..., :1], list(batch)):
+        with pytest.raises(InputError, match="should be a uint8 array"):
+            model.predict_on_device(wrong)
+    for options, message in (({"focal_px": 4.2}, "implausible"), ({"focal_px": [150]}, "2 images and 1 focal")):
+        with pytest.raises(InputError, match=message):
+            model.predict_on_device(batch, **options)
+
+
+def test_threads_prepare_the_weights_once(model, monkeypatch):
+    calls = []
+    monkeypatch.setattr("depthjax.inference.model.served", lambda *_: calls.append(time.sleep(0.05)))
+    fresh = dataclasses.replace(model)
+    list(ordered_map(lambda _: fresh.served_weights, range(4), 4))
+    assert len(calls) == 1
+
+
+def test_heat_spans_its_palette_and_depth_is_black_without_a_measurement():
+    values = np.float32([[-np.inf, 1, 2, 2.5, 3, np.inf, np.nan]])
+    expected = matplotlib.colormaps["inferno"]([[0, 0, 127, 191, 255, 255, 0]], bytes=True)[..., :3]
+    assert_array_equal(pictures.heat(values, 1, 3), expected)
+    expected = matplotlib.colormaps["turbo_r"]([[0, 127, 255]], bytes=True)[..., :3]
+    picture = pictures.depth_picture(np.float32([[1, 10, 200, 0, np.nan]]), (2, 50))
+    assert_array_equal(picture, np.pad(expected, [(0, 0), (0, 2), (0, 0)]))
+
+
 def test_bad_files_are_named_and_the_rest_finish(predict, tmp_path):
     folder = save_image(tmp_path / "in/good.JPG", IMAGE).parent
     truncate(save_image(folder / "cut.jpg", IMAGE))
@@ -219,7 +253,7 @@ def test_video_gives_each_frames_depth_in_one_colour_range(predict, model, tmp_p
     for index, frame in enumerate(video.Reader(path)):
         depth = np.load(tmp_path / f"o/drive.frames/{index:06d}.npy")
         assert_array_equal(depth, model.predict(frame, fov_deg=80))
-        colours = depthjax.pictures.depth_picture(depth, facts["preview_range"])
+        colours = pictures.depth_picture(depth, facts["preview_range"])
         assert np.abs(previews[index][:48].astype(int) - colours).mean() < 10
     assert "drive.MP4: is" in predict(truncate(path), status=2)
 
@@ -267,8 +301,11 @@ def test_preparing_weights_once_changes_no_prediction(runs, name):
     assert 0 < np.abs(rounded / plain - 1).mean() < 0.01
     # XLA may skip a rounding that happens inside the program.
     assert_allclose(rounded, depth(half, half.variables), rtol=0.02)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(half._served)} == {"bfloat16", "float32"}
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(half.served_weights)} == {"bfloat16", "float32"}
     for_gpu = serving.served(half.module, half.variables, "gpu")
     assert "ohwi_kernel" in {path[-1] for path in traverse_util.flatten_dict(for_gpu)}
     assert_allclose(depth(half, for_gpu), rounded, rtol=1e-6)
+    framed = serving.framed_network(half.module, half.description.framing)
+    on_device = framed(for_gpu, example.image[None], np.float32([example.camera.fx]))[0][0]
+    assert_allclose(on_device, half.predict(example.image, example.camera.fx), rtol=0.02)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(half.variables)} == {"float32"}

@@ -153,6 +153,8 @@ def test_predict_writes_the_uncertainty_and_filters_points_by_it(cli, uncertain,
     source, model = write_folder(tmp_path / "data", 1, splits=("test",)), depthjax.load(uncertain)
     photo = tmp_path / "data/test/left/f00.png"
     depth, error = model.predict(photo, uncertainty=True)
+    on_device = model.predict_on_device(depthjax.images.read_image(photo)[None], uncertainty=True)
+    assert_allclose(np.concatenate(on_device), [depth, error], rtol=1e-3)
     assert_array_equal(depth, model.predict(photo))
     assert_array_equal(model.predict(np.stack([depthjax.images.read_image(photo)] * 2), uncertainty=True)[1][1], error)
     limit, points = float(np.median(error)), {}

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from PIL import Image
@@ -17,7 +17,7 @@ from PIL import Image
 from depthjax import files, images, runtime
 from depthjax.errors import InputError
 from depthjax.inference.focal import Focal, choose_focal, exif_focal
-from depthjax.inference.serving import apply, network, served
+from depthjax.inference.serving import apply_framed, framed_network, network, served
 from depthjax.models import V2Depth, registry
 from depthjax.ops import Camera
 from depthjax.resizing import Size, resize_bilinear
@@ -27,6 +27,7 @@ from depthjax.threads import ordered_map
 from depthjax.views import View
 
 _MOST_ITERATIONS = 64  # They are unrolled, so each adds to the time to compile.
+_PREPARING = threading.Lock()  # From Python 3.12, `cached_property` lets each thread prepare its own weights.
 ImageLike = np.ndarray | jax.Array | Image.Image | str | os.PathLike[str]
 Maps = tuple[np.ndarray, np.ndarray | None]  # depth, and its uncertainty
 
@@ -47,6 +48,13 @@ def decode(image: ImageLike) -> tuple[np.ndarray, float | None]:
     return np.broadcast_to(np.atleast_3d(pixels)[..., :3], (*pixels.shape[:2], 3)), None
 
 
+def _one_each(focal_px: Any, count: int) -> list[Any]:
+    focals = np.asarray(focal_px).tolist() if np.ndim(focal_px) else [focal_px] * count
+    if len(focals) != count:
+        raise InputError(f"there are {count} images and {len(focals)} focal lengths")
+    return focals
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class DepthModel:
     """A Flax module, its variables, and how images are fed to it."""
@@ -56,8 +64,14 @@ class DepthModel:
     description: Description = dataclasses.field(repr=False)
 
     @functools.cached_property
-    def _served(self) -> Any:
+    def _prepared(self) -> Any:
         return served(self.module, self.variables)
+
+    @property
+    def served_weights(self) -> Any:
+        """`variables` in the form that the compiled networks take, prepared at first use."""
+        with _PREPARING:
+            return self._prepared
 
     @property
     def metric(self) -> bool:
@@ -102,7 +116,7 @@ class DepthModel:
     ) -> Maps:
         """Depth over a whole uint8 RGB image at the network's resolution, and any uncertainty, unless declined."""
         inputs, window = self.network_inputs(image, camera, view)
-        maps = network(self.module, uncertainty=uncertainty)(self._served, *inputs)
+        maps = network(self.module, uncertainty=uncertainty)(self.served_weights, *inputs)
         return jax.tree.map(lambda values: np.asarray(values, np.float32)[0][window], maps)
 
     def predict(
@@ -134,9 +148,7 @@ class DepthModel:
         maps: Sequence[Any]
         if isinstance(image, list | tuple) or getattr(image, "ndim", 0) == 4:
             batch: Any = image
-            focals = list(focal_px) if np.ndim(focal_px) else [focal_px] * len(batch)
-            if len(focals) != len(batch):
-                raise InputError(f"there are {len(batch)} images and {len(focals)} focal lengths")
+            focals = _one_each(focal_px, len(batch))
             pairs = list(ordered_map(lambda i: one(batch[i], focals[i]), range(len(batch))))
             maps = [[pair[part] for pair in pairs] for part in range(1 + uncertainty)]
             if not isinstance(image, list | tuple):
@@ -144,6 +156,32 @@ class DepthModel:
         else:
             maps = one(image, focal_px)
         return tuple(maps) if uncertainty else maps[0]
+
+    def predict_on_device(
+        self,
+        batch: np.ndarray | jax.Array,
+        focal_px: Any = None,
+        *,
+        fov_deg: float | None = None,
+        uncertainty: bool = False,
+    ) -> Any:
+        """`predict` for a uint8 batch `[B, H, W, 3]`, as one program on the device, resizing included.
+
+        It returns JAX arrays without waiting. Each new shape is compiled, so it suits a stream of one shape.
+        """
+        self.require_single_image()
+        if uncertainty:
+            self.require_uncertainty()
+        if getattr(batch, "dtype", None) != np.uint8 or batch.shape[3:] != (3,) or not len(batch):
+            found = f"{batch.dtype} of {batch.shape}" if hasattr(batch, "dtype") else type(batch).__name__
+            raise InputError(f"a batch should be a uint8 array of shape [B, H, W, 3], not {found}")
+        size = batch.shape[1], batch.shape[2]
+        images.require_size("each image", *size)
+        focals = np.array([self.focal(size, f, fov_deg).pixels for f in _one_each(focal_px, len(batch))], np.float32)
+        maps = framed_network(self.module, self.description.framing, uncertainty=uncertainty)(
+            self.served_weights, batch, focals
+        )
+        return maps if uncertainty else maps[0]
 
     def function(self, variables: Any, image: jax.Array, focal_px: ArrayLike) -> jax.Array:
         """`predict` as a pure function, resizing included, for use inside jit, vmap or grad.
@@ -156,21 +194,13 @@ class DepthModel:
         self.require_single_image()
         if image.ndim == 3:
             return self.function(variables, image[None], focal_px)[0]
-        batch, height, width, _ = image.shape
-        # The placement depends on fx / fy alone, so it does not need the focal length's value.
-        place = self.description.framing.for_prediction((height, width), Camera.centred(1.0, height, width))
-        camera = place.camera(Camera.centred(jnp.asarray(focal_px, jnp.float32), height, width))
-        resized = jax.image.resize(image.astype(jnp.float32), (batch, *place.size, 3), "bilinear")
-        canvas = jnp.pad(resized, [(0, 0), *place.padding(), (0, 0)], mode="edge")
-        camera = Camera(*(jnp.broadcast_to(field, (batch,)) for field in camera))
-        depth = apply(self.module, variables, canvas, camera).depth[:, *place.window]
-        return jax.image.resize(depth, (batch, height, width), "bilinear", antialias=False)
+        return apply_framed(self.module, self.description.framing, variables, image, focal_px, uncertainty=False)[0]
 
     def maps_at_focal(self, pixels: np.ndarray, focal: Focal, *, uncertainty: bool) -> Maps:
         """`predict` for decoded pixels and a settled focal length."""
         size = pixels.shape[:2]
         maps = self.network_maps(pixels, Camera.centred(focal.pixels, *size), uncertainty=uncertainty)
-        return jax.tree.map(lambda x: np.array(resize_bilinear(x, size)), maps)
+        return jax.tree.map(lambda x: np.require(resize_bilinear(x, size), requirements=("C", "W")), maps)
 
     def with_iterations(self, count: int) -> "DepthModel":
         """This model with `count` iterations of V2Depth's refiner in all. Fewer are faster, and 0 skips it."""

@@ -34,15 +34,14 @@ def ply(
     """A binary PLY file, of the `trusted` pixels, without flying ones or the top `skip_top` share of the rows."""
     keep = ~flying(depth, camera) & trusted
     keep[: round(skip_top * len(depth))] = False
-    rows, columns = np.nonzero(keep)
-    z = depth[keep]
-    vertices = np.empty(len(z), _VERTEX)
-    for axis, values in enumerate(((columns - camera.cx) / camera.fx * z, (rows - camera.cy) / camera.fy * z, z)):
-        vertices["xyz"][:, axis] = values
-    vertices["rgb"] = image[keep]
+    rows, columns = (np.arange(side, dtype=np.float32) for side in depth.shape)
+    vertices = np.empty(np.count_nonzero(keep), _VERTEX)
+    for axis, ray in enumerate(((columns - camera.cx) / camera.fx, (rows[:, None] - camera.cy) / camera.fy, 1)):
+        vertices["xyz"][:, axis] = (ray * depth)[keep]
+        vertices["rgb"][:, axis] = image[..., axis][keep]  # Several times faster than masking whole pixels.
     header = [
         *("ply", "format binary_little_endian 1.0", f"comment x right, y down, z forward; unit {unit}"),
-        f"element vertex {len(z)}",
+        f"element vertex {len(vertices)}",
         *(f"property float {axis}" for axis in "xyz"),
         *(f"property uchar {colour}" for colour in ("red", "green", "blue")),
         "end_header\n",

@@ -9,13 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
+from jax.typing import ArrayLike
 
+from depthjax.framing import Framing
 from depthjax.models import DepthOutput, registry
 from depthjax.models.backbones.resnet import NORM_EPSILON, NORMS
 from depthjax.ops import Camera
+from depthjax.resizing import resize_bilinear, resize_on_device
 from depthjax.views import View
 
 Flat = dict[tuple[str, ...], Any]  # arrays by path
+Maps = tuple[jax.Array, jax.Array | None]  # depth, and its uncertainty
 _OHWI = "ohwi_kernel"  # A convolution's kernel in cuDNN's order. XLA cancels the transposition back to Flax's.
 
 
@@ -26,19 +30,50 @@ def apply(module: nn.Module, variables: Any, image: jax.Array, camera: Camera, v
     return output
 
 
+def _as_variables(weights: Any) -> Any:
+    """`served` weights in the form that Flax reads."""
+    flat = traverse_util.flatten_dict(weights)
+    for path in [path for path in flat if path[-1] == _OHWI]:
+        flat[*path[:-1], "kernel"] = jnp.moveaxis(flat.pop(path), 0, -1)
+    return traverse_util.unflatten_dict(flat)
+
+
+def _maps(output: DepthOutput, uncertainty: bool) -> Maps:
+    return output.depth, output.uncertainty if uncertainty else None
+
+
+def apply_framed(
+    module: nn.Module, framing: Framing, variables: Any, images: jax.Array, focal_px: ArrayLike, *, uncertainty: bool
+) -> Maps:
+    """Depth, and its uncertainty if asked for, at the size of `images` `[B, H, W, 3]`, whatever that is."""
+    batch, height, width, _ = images.shape
+    # The placement depends on fx / fy alone, so it does not need the focal length's value.
+    place = framing.for_prediction((height, width), Camera.centred(1.0, height, width))
+    camera = place.camera(Camera.centred(jnp.asarray(focal_px, jnp.float32), height, width))
+    canvas = jnp.pad(resize_on_device(jnp.asarray(images), place.size), [(0, 0), *place.padding(), (0, 0)], mode="edge")
+    output = apply(module, variables, canvas, Camera(*(jnp.broadcast_to(field, (batch,)) for field in camera)))
+    return jax.tree.map(lambda x: resize_bilinear(x[:, *place.window], (height, width)), _maps(output, uncertainty))
+
+
 @functools.lru_cache(16)
-def network(module: nn.Module, *, uncertainty: bool = False) -> Callable[..., tuple[jax.Array, jax.Array | None]]:
+def framed_network(module: nn.Module, framing: Framing, *, uncertainty: bool = False) -> Callable[..., Maps]:
+    """`apply_framed`, compiled for each shape, from `served` weights, images and focal lengths."""
+
+    def maps(weights: Any, images: jax.Array, focal_px: jax.Array) -> Maps:
+        return apply_framed(module, framing, _as_variables(weights), images, focal_px, uncertainty=uncertainty)
+
+    return jax.jit(maps)
+
+
+@functools.lru_cache(16)
+def network(module: nn.Module, *, uncertainty: bool = False) -> Callable[..., Maps]:
     """Depth, and its uncertainty if asked for, from `served` weights and `apply`'s other arguments.
 
     New weights do not compile it again.
     """
 
-    def maps(weights: Any, image: jax.Array, camera: Camera, view: View | None) -> tuple[jax.Array, jax.Array | None]:
-        flat = traverse_util.flatten_dict(weights)
-        for path in [path for path in flat if path[-1] == _OHWI]:
-            flat[*path[:-1], "kernel"] = jnp.moveaxis(flat.pop(path), 0, -1)
-        output = apply(module, traverse_util.unflatten_dict(flat), image, camera, view)
-        return output.depth, output.uncertainty if uncertainty else None
+    def maps(weights: Any, image: jax.Array, camera: Camera, view: View | None) -> Maps:
+        return _maps(apply(module, _as_variables(weights), image, camera, view), uncertainty)
 
     return jax.jit(maps)
 

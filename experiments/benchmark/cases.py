@@ -14,6 +14,8 @@ OPS = (
 PIPELINES = ("pillow", "decoding", "stored")
 FRAMES = 16  # in each split of a command's dataset
 COMMANDS = {"prepare": 2 * FRAMES, "train": 4, "eval": FRAMES, "predict": FRAMES}  # frames in all; for `train`, a batch
+NO_NETWORK = "no_network"
+PHOTO = (3000, 4000)
 DEPTH_ANYTHING, TORCHVISION = "depth_anything", "torchvision"
 # Masked, 3x3, on the 1/6 grid of PMPNet's input, with as many channels out as in.
 DEFORMABLE = {"channels": 128, "groups": 2, "dilation": 2}
@@ -24,7 +26,7 @@ DEFORMABLE_GRID = (56, 160)
 class Case:
     """One row of the table."""
 
-    task: str  # forward, backward (with the forward pass), predict, train, pipeline or command
+    task: str  # forward, backward (with the forward pass), predict, train, call, pipeline or command
     subject: str
     size: tuple[int, int]
     batch: int
@@ -65,9 +67,11 @@ def every_case() -> list[Case]:
     cases += [Case("backward", op, size, 1) for op in OPS for size in SIZES]
     for task, models, batches in (("predict", (DEPTH_ANYTHING, *MODELS), (1, 16)), ("train", MODELS, (4, 16))):
         cases += [model_case(task, *rest) for rest in itertools.product(models, batches, SIZES)]
+    photos = SIZES[1], (375, 1242), (1080, 1920), PHOTO
+    cases += [Case("call", subject, size, 1) for subject in ("v2depth_fast", NO_NETWORK) for size in photos]
     cases += [Case("pipeline", kind, size, 4) for kind in PIPELINES for size in SIZES]
     cases += [Case("command", name, size, count) for size in SIZES for name, count in COMMANDS.items()]
-    cases += [Case("command", "predict", size, 1) for size in (SIZES[0], (3000, 4000))]
+    cases += [Case("command", "predict", size, 1) for size in (SIZES[0], PHOTO)]
     cases += [Case("command", name, SIZES[0], 256) for name in ("predict", "video")]
     return [*cases, FIRST_STEP]
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend
@@ -12,7 +12,8 @@ import numpy as np
 from jax.interpreters import partial_eval
 
 from depthjax import config, ops, runtime
-from depthjax.inference.serving import network, served
+from depthjax.inference import DepthModel
+from depthjax.inference.serving import framed_network
 from depthjax.ops.attention import Attention
 from depthjax.training import state as states
 from depthjax.training.cost import memory_bytes, plan_for
@@ -22,8 +23,15 @@ from depthjax.training.step import Inputs
 from experiments.benchmark.cases import DEFORMABLE, PEAK, Case, Limits
 from experiments.benchmark.timing import process_peak_mib, timed
 
-Program = tuple[Any, tuple[Any, ...]]  # a jitted or pmapped function, and its arguments
 _RNG = np.random.default_rng(0)
+
+
+class Program(NamedTuple):
+    """What is compiled, and what is timed."""
+
+    function: Any  # jitted or pmapped
+    arguments: tuple[Any, ...]
+    caller: Callable[[Any], Callable[[], object]]  # from the compiled function, to a call that waits for it
 
 
 def product_flops(jaxpr: Any) -> float:
@@ -83,7 +91,8 @@ def _op_program(case: Case) -> Program:
         result, pull_back = jax.vjp(function, *values)
         return pull_back(result)
 
-    return jax.jit(both_passes if case.task == "backward" else function), jax.device_put(arguments)
+    jitted, arguments = jax.jit(both_passes if case.task == "backward" else function), jax.device_put(arguments)
+    return Program(jitted, arguments, lambda compiled: lambda: jax.block_until_ready(compiled(*arguments)))
 
 
 def plan_of(name: str, size: tuple[int, int], batch_size: int) -> Plan:
@@ -105,15 +114,23 @@ def random_state(plan: Plan) -> states.State:
     return states.zeros(template).replace(variables=jax.tree.map_with_path(draw, template.variables))
 
 
-def _model_program(case: Case) -> Program:
-    plan = plan_of(case.subject, case.size, case.batch)
-    state, batch = random_state(plan), next(plan.batches(0))
-    if case.task == "predict":
-        variables = served(plan.module(), state.variables)
-        return network(plan.module()), jax.device_put((variables, batch.image, batch.camera, None))
+def random_model(plan: Plan) -> DepthModel:
+    """As `depthjax.load` would give it."""
+    return DepthModel(plan.module(), jax.device_put(random_state(plan).variables), plan.description)
+
+
+def _prediction(plan: Plan) -> Program:
+    model, images = random_model(plan), jax.device_put(next(plan.batches(0)).image)
+    function = framed_network(model.module, model.description.framing, uncertainty=False)
+    arguments = model.served_weights, images, np.ones(len(images), np.float32)
+    return Program(function, arguments, lambda _: lambda: model.predict_on_device(images).block_until_ready())
+
+
+def _training(plan: Plan) -> Program:
     devices = placement(plan.config.parallel, jax.devices()[:1])
     step = devices.map(plan.step(unroll=runtime.unrolls_loops()))
-    return step, (devices.replicate(state), devices.shard(Inputs.of(batch, 0)))
+    arguments = devices.replicate(random_state(plan)), devices.shard(Inputs.of(next(plan.batches(0)), 0))
+    return Program(step, arguments, lambda compiled: _stepper(compiled, *arguments))
 
 
 def _stepper(step: Callable[..., Any], state: Any, inputs: Any) -> Callable[[], None]:
@@ -128,29 +145,28 @@ def _stepper(step: Callable[..., Any], state: Any, inputs: Any) -> Callable[[], 
     return call
 
 
-def time_program(program: Program, limits: Limits, *, carries_state: bool = False) -> dict[str, Any]:
-    """Compiles and times. Past the limit nothing runs, and only a program without state is compiled, for its memory."""
-    (function, arguments), began = program, time.perf_counter()
+def time_program(program: Program, limits: Limits, *, for_memory: bool) -> dict[str, Any]:
+    """Compiles and times. Past the limit nothing runs, and a program is compiled only `for_memory`."""
+    (function, arguments, caller), began = program, time.perf_counter()
     lowered, tracing = function.lower(*arguments), time.perf_counter() - began
     traced = jax.make_jaxpr(function)(*arguments)
     needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
     figures = {"gflop": product_flops(needed) / 1e9, "trace_s": tracing}
     runs = figures["gflop"] <= limits.gflop
-    if carries_state and not runs:
+    if not (runs or for_memory):
         return figures
     began = time.perf_counter()
     compiled = lowered.compile()
     figures |= {"compile_s": tracing + time.perf_counter() - began, "program_mib": memory_bytes(compiled) / 2**20}
     if not runs:
         return figures
-
-    call = _stepper(compiled, *arguments) if carries_state else lambda: jax.block_until_ready(compiled(*arguments))
-    figures |= timed(call, limits.seconds)
+    figures |= timed(caller(compiled), limits.seconds)
     on_device = jax.devices()[0].memory_stats()
     return figures | {"peak_mib": on_device["peak_bytes_in_use"] / 2**20 if on_device else process_peak_mib()}
 
 
 def measure(case: Case, limits: Limits) -> dict[str, Any]:
     """The figures of an op or a model, with an empty compilation cache."""
-    program = _model_program(case) if case.task in ("predict", "train") else _op_program(case)
-    return time_program(program, limits, carries_state=case.task == "train")
+    build = {"predict": _prediction, "train": _training}.get(case.task)
+    program = build(plan_of(case.subject, case.size, case.batch)) if build else _op_program(case)
+    return time_program(program, limits, for_memory=case.task != "train")

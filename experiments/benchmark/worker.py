@@ -35,6 +35,10 @@ def measure(case: Case, limits: Limits, training: Training, cache: str) -> dict[
         from experiments.benchmark import pipeline
 
         return pipeline.measure(case, limits, training.source)
+    if case.task == "call":
+        from experiments.benchmark import calls
+
+        return calls.measure(case, limits, training.source)
     if case.task == "command":
         from experiments.benchmark import commands
 
