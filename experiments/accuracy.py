@@ -46,6 +46,11 @@ _STEREO = {"data.truth_type": "none", "loss.photometric": 1.0}
 _HEAD = {"model.stages": 0}
 # The references' recipe: Adam at 3e-4, L1 on log depth, mirroring and colour.
 _PLAIN = {"num_steps": 4000, "model.stages": 0, "model.features": 64, "model.hidden": 64}
+_DEPTH_ANYTHING = {
+    "model": "experiments.depth_anything:DepthAnything",
+    "num_steps": 3000,
+    "backbone_weights": "facebook/dinov2-small",
+}
 _PAPER_MODEL = ("shared_encoder", "features", "hidden", "ray_samples", "stages", "iterations", "attention_stride")
 # By name: a config, and changes to it. The first four are the headline, in the order to measure them.
 ROWS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -53,15 +58,8 @@ ROWS: dict[str, tuple[str, dict[str, Any]]] = {
     "v2depth_plus": ("v2depth_plus", {}),
     "pmpnet_plus": ("pmpnet_plus", {}),
     "v2depth_dino_stereo": ("v2depth_dino", _STEREO),
-    "depth_anything": (
-        "default",
-        {
-            "model": "experiments.depth_anything:DepthAnything",
-            "num_steps": 3000,
-            "backbone_weights": "facebook/dinov2-small",
-            "optimizer.backbone_rate": 2e-5 / 3e-4,
-        },
-    ),
+    "depth_anything": ("default", _DEPTH_ANYTHING | {"optimizer.backbone_rate": 2e-5 / 3e-4}),
+    "depth_anything_slow": ("default", _DEPTH_ANYTHING | {"optimizer.backbone_rate": 5e-6 / 3e-4}),
     "resnet_head": ("default", _PLAIN),
     "resnet_head_zoom": ("default", _PLAIN | {"augment.max_zoom": 1.7}),
     "resnet_head_stereo": ("default", _PLAIN | _STEREO | {"augment.max_zoom": 1.7}),

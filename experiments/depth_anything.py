@@ -13,9 +13,17 @@ import jax.numpy as jnp
 
 from depthjax import ops
 from depthjax.models import DepthOutput, DINOv2, View
-from depthjax.models.layers import conv, dense, metres_per_canonical, network_input, resize, small_init
+from depthjax.models.layers import conv, dense, metres_per_canonical, network_input, small_init
 
 _NECK, _FUSED = (48, 96, 192, 384), 64
+
+
+def _resize(x: jax.Array, size: tuple[int, ...]) -> jax.Array:
+    """Bilinear, with the corner pixels aligned, as DPT has it."""
+    scale = jnp.array([(new - 1) / max(old - 1, 1) or 1 for new, old in zip(size, x.shape[1:3], strict=True)])
+    return jax.image.scale_and_translate(
+        x, (len(x), *size, x.shape[-1]), (1, 2), scale, (1 - scale) / 2, "bilinear", antialias=False
+    )
 
 
 class DepthAnything(nn.Module):
@@ -46,8 +54,8 @@ class DepthAnything(nn.Module):
         sizes = [level.shape[1:3] for level in levels[1:]] + [tuple(2 * side for side in levels[-1].shape[1:3])]
         x = levels[0]
         for index, size in enumerate(sizes):
-            x = dense(_FUSED, self.dtype)(resize(residual(x + residual(levels[index]) if index else x), size))
-        x = nn.relu(layer(resize(layer(x, _FUSED // 2), image.shape[1:3]), 32))
+            x = dense(_FUSED, self.dtype)(_resize(residual(x + residual(levels[index]) if index else x), size))
+        x = nn.relu(layer(_resize(layer(x, _FUSED // 2), image.shape[1:3]), 32))
         log_depth = dense(1, self.dtype, kernel_init=small_init)(x)[..., 0].astype(jnp.float32)
         middle = math.sqrt(math.prod(self.depth_range))
         return DepthOutput(jnp.exp(log_depth) * middle * metres_per_canonical(camera, self.canonical_focal))
