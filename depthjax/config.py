@@ -28,7 +28,7 @@ def names() -> list[str]:
 
 def load(name_or_file: str) -> ConfigDict:
     """A shipped config by name, or a user's own by its path. It rejects keys that it does not have."""
-    path = _SHIPPED / f"{name_or_file}.py" if name_or_file in names() else Path(name_or_file)
+    path = _SHIPPED / f"{name_or_file}.py" if name_or_file in names() else Path(name_or_file).expanduser()
     if not path.is_file() or path.suffix != ".py":
         raise InputError(f"the config {name_or_file!r} is neither a .py file nor one of {', '.join(names())}")
     try:

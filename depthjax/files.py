@@ -31,6 +31,13 @@ def location(path: PathLike) -> epath.Path:
     return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
 
 
+def local(path: PathLike) -> Path:
+    """`location`, for what cannot be in a bucket."""
+    if "://" in os.fspath(path):
+        raise InputError(f"{path}: should be a local path")
+    return Path(location(path))
+
+
 def existing_directory(path: PathLike) -> Path:
     """`path`, which must be a local directory."""
     if not os.fspath(path):
@@ -117,19 +124,28 @@ def read_json(path: Path | epath.Path) -> Any:
         raise InputError(f"{path}: is not valid JSON: {error}") from error
 
 
-def write_whole(path: PathLike, content: bytes) -> None:
-    """Writes under another name first, so that `path` is never seen, or left, half written."""
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[epath.Path]:
+    """Another name to write under, which becomes `path` at the end, so that `path` is never seen half written."""
+    if os.fspath(path).endswith("/"):
+        raise InputError(f"{path}: names a directory; give a file")
     target = location(path)
     partial = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_bytes(content)
+            yield partial
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"{path}: cannot write: {error.strerror or error}") from error
+
+
+def write_whole(path: PathLike, content: bytes) -> None:
+    """Writes all of `content`, or leaves `path` as it was."""
+    with replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def write_json(path: PathLike, value: Any) -> None:

@@ -29,15 +29,10 @@ def require_size(label: object, height: int, width: int) -> None:
 
 
 @contextlib.contextmanager
-def opened(source: Path | bytes, label: object = None) -> Iterator[Image.Image]:
-    """The image, checked but not yet decoded. A failure to decode it inside the block names the file."""
-    label = label or source
+def explained(label: object) -> Iterator[None]:
+    """Turns a failure to decode an image into a message that names it."""
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            require_size(label, image.height, image.width)
-            if image.format == "EPS":  # PostScript is a program, which Pillow would hand to Ghostscript.
-                raise InputError(f"{label}: PostScript is not supported; convert it to PNG")
-            yield image
+        yield
     except InputError:
         raise
     except Image.DecompressionBombError as error:
@@ -46,6 +41,22 @@ def opened(source: Path | bytes, label: object = None) -> Iterator[Image.Image]:
         raise InputError(f"{label}: is not an image, or is damaged") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"{label}: cannot read the image: {getattr(error, 'strerror', None) or error}") from error
+
+
+@contextlib.contextmanager
+def opened(source: Path | bytes, label: object = None) -> Iterator[Image.Image]:
+    """The image, checked but not yet decoded. A failure to decode it inside the block names the file."""
+    label = label or source
+    # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that EXIF turns by a quarter.
+    with (
+        explained(label),
+        io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
+        Image.open(file) as image,
+    ):
+        require_size(label, image.height, image.width)
+        if image.format == "EPS":  # PostScript is a program, which Pillow would hand to Ghostscript.
+            raise InputError(f"{label}: PostScript is not supported; convert it to PNG")
+        yield image
 
 
 def upright_rgb(image: Image.Image) -> np.ndarray:
@@ -62,7 +73,9 @@ def upright_rgb(image: Image.Image) -> np.ndarray:
 
 def eight_bit(values: np.ndarray) -> np.ndarray:
     """The high byte of 16-bit values, which is what Pillow keeps of a 16-bit colour image."""
-    return (np.clip(values, 0, 65535) >> 8).astype(np.uint8)
+    if 0 < (brightest := values.max()) < 2**12 or brightest >= 2**16:  # A sensor's 8 to 12 bits, or over 16.
+        raise ValueError(f"its largest value is {brightest}, which leaves its range unknown; scale it to 8 or 16 bits")
+    return (np.maximum(values, 0) >> 8).astype(np.uint8)
 
 
 def read_image(source: Path | bytes, label: object = None) -> np.ndarray:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from depthjax import files
 from depthjax.storage import checkpoints
+from depthjax.storage.description import LATEST
 
 _PRINT_PEAK = """
 import atexit
@@ -54,7 +55,7 @@ def measured(arguments: Sequence[object], devices: int | None = 1) -> dict[str, 
 
 def latest_step(workdir: Path) -> int:
     """The last step with a whole checkpoint, or 0."""
-    return max(checkpoints.steps(files.location(workdir) / checkpoints.LATEST), default=0)
+    return max(checkpoints.steps(files.location(workdir) / LATEST), default=0)
 
 
 def _unfinished_saves(workdir: Path) -> set[tuple[str, int]]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from depthjax import files, images
 from depthjax.storage import checkpoints
+from depthjax.storage.description import LATEST
 from depthjax.training.plan import environment
 from experiments.processes import finish, kill_once, latest_step, measured, start, start_hosts
 
@@ -24,7 +25,7 @@ _TRAIN = ["train", "--config", "examples/small_net_config.py", "--data", "synthe
 
 
 def _final_arrays(workdir: Path) -> list[np.ndarray]:
-    directory = files.location(workdir) / checkpoints.LATEST
+    directory = files.location(workdir) / LATEST
     trees, _ = checkpoints.restore(directory, latest_step(workdir), ["variables", "optimizer"])
     return jax.tree.leaves(trees)
 

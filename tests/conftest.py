@@ -69,3 +69,10 @@ def cli(capsys):
         return printed
 
     return run
+
+
+@pytest.fixture
+def predict(cli, runs, tmp_path):
+    return lambda *arguments, **options: cli(
+        "predict", "--model", runs("V2Depth"), "--out", tmp_path / "o", *arguments, **options
+    )

@@ -13,6 +13,7 @@ from depthjax import config, images
 from depthjax.data import load_example, open_dataset
 from depthjax.files import location
 from depthjax.storage import checkpoints
+from depthjax.storage.description import LATEST
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -66,7 +67,7 @@ def logged(workdir, key):
 
 def saved(workdir, step=None):
     """The trees of a checkpoint, by default the latest."""
-    directory = location(workdir) / checkpoints.LATEST
+    directory = location(workdir) / LATEST
     return checkpoints.restore(directory, step or checkpoints.steps(directory)[-1], ["variables", "optimizer"])[0]
 
 
@@ -110,3 +111,7 @@ def png_size_only(path, width, height):
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     path.write_bytes(content)
     return path
+
+
+def record(path):
+    return json.loads(path.with_suffix(".json").read_text())

@@ -83,6 +83,11 @@ def test_a_prediction_of_the_kb_crop_is_pasted_back():
     assert score(truth[23:, 13:1229], truth, "kitti_bts")["abs_rel"] < 1e-6
 
 
+def test_masked_truth_is_no_measurement():
+    truth = np.ma.masked_equal([[2.0, 9.0]], 9)
+    assert depthjax.evaluation.score([[3.0, 3.0]], truth, "plain")["abs_rel"] == 0.5
+
+
 def test_make3d_scores_the_strip_with_base_ten_logarithms():
     truth = np.full((55, 305), 75.0)
     truth[17:38] = np.random.default_rng(0).uniform(1, 6, (21, 305))

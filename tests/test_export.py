@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 
@@ -14,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import depthjax
 from depthjax import InputError
 from depthjax.inference import exporting
-from tests.helpers import scene, truncate
+from tests.helpers import SCENES, scene, truncate
 
 MODELS = ("V2Depth", "PMPNet")
 IMAGES, FOCALS = np.stack([scene(i, source="synthetic:size=50x130").image for i in range(3)]), np.float32([70, 80, 200])
@@ -25,7 +26,10 @@ def test_safetensors_loads_as_the_same_model_and_names_no_path(cli, runs, tmp_pa
     cli("export", "--model", runs(name), "--format", "safetensors", "--out", path := tmp_path / "m.safetensors")
     assert_array_equal(depthjax.load(path).predict(IMAGES[0]), depthjax.load(runs(name)).predict(IMAGES[0]))
     assert b"synthetic" not in path.read_bytes()
-    assert "is the model itself" in cli("export", "--model", path, "--format", "stablehlo", "--out", path, status=2)
+    assert "names a directory" in cli(
+        "export", "--model", path, "--format", "safetensors", "--out", f"{path}2/", status=2
+    )
+    assert "belongs to the model" in cli("export", "--model", path, "--format", "stablehlo", "--out", path, status=2)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -70,3 +74,12 @@ def test_loading_names_bad_files_and_never_imports_what_they_name(model, tmp_pat
     for source, cause in ((truncate(path), "readable safetensors"), (tmp_path, "not a training run")):
         with pytest.raises(InputError, match=cause):
             depthjax.load(source)
+
+
+def test_no_output_replaces_a_part_of_the_run_that_it_is_made_from(cli, runs, tmp_path):
+    run = shutil.copytree(runs("V2Depth"), tmp_path / "run")
+    export = "export", "--model", run, "--format", "safetensors", "--out"
+    for command in (export, ("eval", "--model", run, "--data", SCENES, "--protocol", "plain", "--json")):
+        for entry in ("run.json", "checkpoints/20/manifest/metadata"):
+            assert "belongs to the model" in cli(*command, run / entry, status=2)
+    cli(*export, run / "model.safetensors")

@@ -148,6 +148,7 @@ def test_correlation_matches_a_loop_and_clamps_at_the_edge():
     a, b, shifts = normal(2, 7, 3), normal(2, 7, 3, seed=1), [-2, 0, 1, 9]
     expected = np.stack([(a * b[:, np.clip(np.arange(7) - shift, 0, 6)]).mean(-1) for shift in shifts], -1)
     assert_allclose(ops.correlation_volume(a, b, jnp.array(shifts)), expected, atol=1e-6)
+    assert_allclose(ops.correlation_volume(a, b, np.int64(2)), expected[..., 1:3], atol=1e-6)
     assert_allclose(ops.correlation_volume(a, b, 2), expected[..., 1:3], atol=1e-6)
 
 

@@ -2,7 +2,6 @@ import dataclasses
 import json
 import time
 
-import av
 import jax
 import jax.numpy as jnp
 import matplotlib
@@ -16,25 +15,14 @@ import depthjax
 from depthjax import InputError, images, pictures
 from depthjax.data import streets
 from depthjax.data.readers import synthetic
-from depthjax.inference import fit_scale, internal_pictures, predict_files, serving, video
+from depthjax.inference import fit_scale, internal_pictures, predict_files, serving
 from depthjax.inference.outputs import Prediction
 from depthjax.models.backbones.resnet import NORMS
 from depthjax.ops import Camera
 from depthjax.threads import ordered_map
-from tests.helpers import png_size_only, save_image, scene, truncate
+from tests.helpers import png_size_only, record, save_image, scene, truncate
 
 IMAGE = scene(source="synthetic:size=48x144").image
-
-
-@pytest.fixture
-def predict(cli, runs, tmp_path):
-    return lambda *arguments, **options: cli(
-        "predict", "--model", runs("V2Depth"), "--out", tmp_path / "o", *arguments, **options
-    )
-
-
-def record(path):
-    return json.loads(path.with_suffix(".json").read_text())
 
 
 def with_exif(**tags):
@@ -234,36 +222,72 @@ def test_outputs_overwrite_nothing_but_their_own_earlier_versions(model, tmp_pat
     assert (inputs[0].read_bytes(), (tmp_path / "a-3.npy").read_text()) == (original, "someone else's")
 
 
-def write_video(path, frames, rotation=0):
-    with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
-        stream = container.add_stream("libx264", 10, {"qp": "0"})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.set_display_rotation(rotation)
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
-        container.mux(stream.encode())
-    return path
+def test_a_home_directory_written_as_a_tilde_is_protected_like_any_other(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    original = save_image(tmp_path / "photos/a.png", IMAGE).read_bytes()
+    assert [outcome.stem for outcome in predict_files(model, "~/photos", "~/photos", formats="png")] == ["a-2"]
+    assert (tmp_path / "photos/a.png").read_bytes() == original
+    assert_array_equal(model.predict("~/photos/a.png"), model.predict(IMAGE))
+    assert not (tmp_path / "~").exists()
+    with pytest.raises(InputError, match="local path"):
+        predict_files(model, "~/photos", "gs://bucket/depth")
 
 
-def test_video_gives_each_frames_depth_in_one_colour_range(predict, model, tmp_path):
-    path = write_video(tmp_path / "drive.MP4", [np.roll(IMAGE, 20 * i, 1) // (i + 1) for i in range(5)])
-    predict(path, "--fov-deg", 80)
-    facts, previews = record(tmp_path / "o/drive"), list(video.Reader(tmp_path / "o/drive.preview.mp4"))
-    assert facts["frames"] == len(previews) == 5
-    for index, frame in enumerate(video.Reader(path)):
-        depth = np.load(tmp_path / f"o/drive.frames/{index:06d}.npy")
-        assert_array_equal(depth, model.predict(frame, fov_deg=80))
-        colours = pictures.depth_picture(depth, facts["preview_range"])
-        assert np.abs(previews[index][:48].astype(int) - colours).mean() < 10
-    assert "drive.MP4: is" in predict(truncate(path), status=2)
+def test_a_file_that_takes_an_outputs_name_is_the_users(model, tmp_path):
+    stems = lambda source: [outcome.stem for outcome in predict_files(model, source, tmp_path, formats="png")]
+    photo = save_image(tmp_path / "a.jpg", IMAGE)
+    assert stems(photo) == stems(tmp_path) == ["a"]
+    (tmp_path / "a.png").unlink()
+    assert stems(photo) == ["a"]
+    original = save_image(tmp_path / "a.png", IMAGE).read_bytes()
+    assert stems(photo) == ["a-2"]
+    assert stems(tmp_path) == ["a-2", "a-3"]
+    assert (tmp_path / "a.png").read_bytes() == original
 
 
-def test_video_is_turned_upright_and_playlists_are_not_followed(tmp_path):
-    (frame,) = video.Reader(write_video(tmp_path / "phone.mov", [np.rot90(IMAGE)], rotation=-90))
-    assert np.abs(frame.astype(int) - IMAGE).mean() < 6
-    (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile phone.mov\n")
-    with pytest.raises(InputError, match="not a readable video"):
-        video.Reader(tmp_path / "list.mp4")
+def test_a_record_describes_only_what_its_prediction_wrote(predict, tmp_path):
+    photo = save_image(tmp_path / "a.png", IMAGE)
+    predict(photo, "--fov-deg", 80, "--format", "npy,png")
+    assert "earlier prediction, and not described by the new records: a.png" in predict(photo, "--format", "npy")
+    assert [record(tmp_path / "o/a")[key] for key in ("outputs", "earlier_outputs")] == [["a.npy"], ["a.png"]]
+    # Releases before 0.4.0 wrote neither key.
+    facts = {key: value for key, value in record(tmp_path / "o/a").items() if key not in ("sha256", "earlier_outputs")}
+    (tmp_path / "o/a.json").write_text(json.dumps(facts | {"outputs": ["a.npy", "a.png"]}))
+    predict(photo, "--format", "npy,png")
+    assert sorted(path.name for path in (tmp_path / "o").iterdir()) == ["a.json", "a.npy", "a.png"]
+
+
+def test_an_output_that_cannot_be_made_is_named_and_the_rest_finish(predict, tmp_path):
+    wide = save_image(tmp_path / "in/a.png", np.zeros((1, 66000, 3), np.uint8))
+    save_image(tmp_path / "in/b.png", IMAGE)
+    (tmp_path / "in/c.HEIC").write_text("a phone's photo")
+    printed = predict(wide.parent, status=2)
+    assert "a.png: a preview can be at most" in printed
+    assert "c.HEIC cannot be read" in printed
+    assert (tmp_path / "o/b.preview.jpg").exists()
+
+
+@pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK"])
+def test_a_turned_uncompressed_tiff_is_upright(tmp_path, mode):
+    plain, exif = Image.fromarray(IMAGE).convert(mode), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    plain.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.tif", exif=exif)
+    assert_array_equal(images.read_image(tmp_path / "a.tif"), plain.convert("RGB"))
+
+
+def test_mistakes_in_python_get_a_message(model, tmp_path):
+    twelve_bits = IMAGE[..., 0].astype(np.uint16) * 16
+    with Image.open(truncate(save_image(tmp_path / "cut.png", IMAGE))) as cut:
+        for image, options, message in (
+            (save_image(tmp_path / "dark.png", twelve_bits), {}, "dark.png: .* range unknown"),
+            (twelve_bits, {}, "range unknown"),
+            (cut, {}, "cannot read the image"),
+            ([IMAGE, IMAGE], {"fov_deg": [60, 70]}, "plain number"),
+            (IMAGE, {"focal_px": np.array([90.0])}, "plain number"),
+        ):
+            with pytest.raises(InputError, match=message):
+                model.predict(image, **options)
 
 
 def test_pictures_of_the_internals(model, runs):

@@ -78,9 +78,13 @@ def run_train(args: Namespace) -> None:
 def run_eval(args: Namespace) -> None:
     """`depthjax eval`."""
     from depthjax.evaluation import api, report
+    from depthjax.storage import weights
 
     options = ("split", "truth", "truth_type", "median_scaling", "depth_scale", "split_dir")
     subject = args.predictions or _model(args)
+    for out in (args.json, args.report):
+        if out and args.model:
+            weights.require_apart(args.model, out)
     evaluation = api.plan(subject, args.data, args.protocol, **{name: getattr(args, name) for name in options})
     print(result := evaluation.run())
     if args.json:
@@ -99,8 +103,7 @@ def run_compare(args: Namespace) -> None:
 def run_predict(args: Namespace) -> None:
     """`depthjax predict`."""
     options = {name: getattr(args, name) for name in ("focal_px", "fov_deg", "known", "png_scale", "max_uncertainty")}
-    formats = [kind.strip().lower() for kind in args.format.split(",")]
-    outcomes = depthjax.inference.predict_files(_model(args), args.inputs, args.out, formats=formats, **options)
+    outcomes = depthjax.inference.predict_files(_model(args), args.inputs, args.out, formats=args.format, **options)
     if records := [outcome.record for outcome in outcomes if outcome.record]:
         print(f"Wrote depth for {len(records)} of {len(outcomes)} inputs to {args.out}; units: {records[0]['units']}.")
     # The focal length matters little if the output is relative, or its scale was fitted.
@@ -108,16 +111,16 @@ def run_predict(args: Namespace) -> None:
     for source, count in collections.Counter(record["focal_source"] for record in scaled).items():
         print(f"The focal length of {count} came from {_FOCAL_SOURCES[source]}.")
     if failed := [str(outcome.source) for outcome in outcomes if outcome.error]:
-        raise InputError(f"no depth for {abridge(failed)}")
+        raise InputError(f"failed on {abridge(failed)}")
 
 
 def run_export(args: Namespace) -> None:
     """`depthjax export`."""
     from depthjax.inference.exporting import export, natural_size
+    from depthjax.storage import weights
 
     model = _model(args, "float32")
-    if files.location(args.out) == files.location(args.model):
-        raise InputError(f"{args.out}: is the model itself; choose another --out")
+    weights.require_apart(args.model, args.out)
     size = args.size or natural_size(model)
     difference = export(model, args.format, args.out, size=size)
     print(f"Wrote {args.out}. Its depth differs from the model's by at most {difference:.1e}, relative.")

@@ -109,7 +109,8 @@ def _score_case(case: Case, protocol: Protocol) -> FrameScore | None:
 
 def score(prediction: ArrayLike, truth: ArrayLike, protocol: str | Protocol = "kitti_newcrfs") -> dict[str, float]:
     """One image's metrics. Both maps are `[H, W]` in metres, and the protocol does all cropping and masking."""
-    prediction, truth, protocol = np.asarray(prediction, float), np.asarray(truth, float), protocols.named(protocol)
+    prediction, truth = (np.ma.asarray(values, float).filled(np.nan) for values in (prediction, truth))
+    protocol = protocols.named(protocol)
     if prediction.ndim != 2 or truth.ndim != 2 or not prediction.size or not truth.size:
         raise InputError(f"score takes two maps of rows by columns, not shapes {prediction.shape} and {truth.shape}")
     pair = _saved_pair(prediction, images.measured(truth), protocol)

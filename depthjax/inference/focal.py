@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import numpy as np
 from PIL import ExifTags, Image
 
 from depthjax.errors import InputError
@@ -57,6 +58,8 @@ def choose_focal(
     """From the user's argument, else EXIF, else the training camera's horizontal field of view."""
     if focal_px is not None and fov_deg is not None:
         raise InputError("give either a focal length or a field of view, not both")
+    if any(np.ndim(value) for value in (focal_px, fov_deg) if value is not None):
+        raise InputError("one image takes one focal length, and all images one field of view; give a plain number")
     if fov_deg is not None:
         if not FOV_RANGE_DEG[0] <= fov_deg <= FOV_RANGE_DEG[1]:
             raise InputError(

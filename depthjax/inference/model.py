@@ -35,17 +35,23 @@ Maps = tuple[np.ndarray, np.ndarray | None]  # depth, and its uncertainty
 def decode(image: ImageLike) -> tuple[np.ndarray, float | None]:
     """The upright RGB pixels of a file, a Pillow image or an array, and its focal length by EXIF."""
     if isinstance(image, str | os.PathLike):
-        with images.opened(Path(image)) as opened:
-            return decode(opened)
-    if isinstance(image, Image.Image):
-        images.require_size("the image", image.height, image.width)
-        return images.upright_rgb(image), exif_focal(image)
-    pixels = np.asarray(image)
-    pixels = images.eight_bit(pixels) if pixels.dtype == np.uint16 else pixels
-    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
-        raise InputError(f"an image array should be uint8 of shape [H, W, 3], not {pixels.dtype} of {pixels.shape}")
-    images.require_size("the image", *pixels.shape[:2])
-    return np.broadcast_to(np.atleast_3d(pixels)[..., :3], (*pixels.shape[:2], 3)), None
+        with images.opened(Path(image).expanduser()) as opened:
+            return images.upright_rgb(opened), exif_focal(opened)
+    with images.explained("the image"):
+        if isinstance(image, Image.Image):
+            images.require_size("the image", image.height, image.width)
+            return images.upright_rgb(image), exif_focal(image)
+        pixels = np.asarray(image)
+        if (
+            pixels.dtype not in (np.uint8, np.uint16)
+            or pixels.ndim < 2
+            or pixels.shape[2:] not in ((), (1,), (3,), (4,))
+        ):
+            raise InputError(f"an image array should be uint8 of shape [H, W, 3], not {pixels.dtype} of {pixels.shape}")
+        images.require_size("the image", *pixels.shape[:2])
+        colours = np.atleast_3d(pixels)[..., :3]
+        colours = images.eight_bit(colours) if pixels.dtype == np.uint16 else colours
+    return np.broadcast_to(colours, (*pixels.shape[:2], 3)), None
 
 
 def _one_each(focal_px: Any, count: int) -> list[Any]:

@@ -7,10 +7,11 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from depthjax import images, pictures
+from depthjax.errors import InputError
 from depthjax.inference.point_cloud import ply
 from depthjax.ops import Camera
 
-_PNG_MAX = 65535
+_PNG_MAX, _JPEG_SIDE = 65535, 65500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,9 @@ class Prediction:
     def encode(self, kind: str, png_scale: float) -> bytes:
         """The file for "npy", "png", "preview", "ply" or "uncertainty"."""
         if kind == "preview":
-            return images.encode(self.preview(), "JPEG")
+            if max((preview := self.preview()).shape) > _JPEG_SIDE:
+                raise InputError(f"a preview can be at most {_JPEG_SIDE} pixels long; choose other formats")
+            return images.encode(preview, "JPEG")
         if kind == "ply":
             trusted = self.uncertainty is None or self.uncertainty <= (self.max_uncertainty or np.inf)
             return ply(

@@ -16,7 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 from depthjax import files
-from depthjax.errors import InputError, about, require_choice
+from depthjax.errors import InputError, about, abridge, require_choice
 from depthjax.inference import naming
 from depthjax.inference.focal import Focal
 from depthjax.inference.model import DepthModel, decode
@@ -72,17 +72,20 @@ class _Job:
         return Prediction(pixels, depth, camera, unit, (near, far), *filters), scale
 
     def begin(
-        self, path: Path, claim: tuple[str, list[str]], pixels: np.ndarray, exif: float | None
+        self, path: Path, claim: naming.Claim, pixels: np.ndarray, exif: float | None
     ) -> tuple[Prediction, Focal, dict[str, Any]]:
         """Predicts an input's first frame, and writes its record, which claims the outputs' names."""
-        stem, earlier = claim
+        outputs = naming.output_names(path, claim.stem, self.formats)
+        kept = {name: value for name, value in claim.earlier.items() if name not in outputs}
         with about(path):
             focal = self.model.focal(pixels.shape[:2], self.focal_px, self.fov_deg, exif)
             prediction, scale = self.predict(pixels, focal, None)
         record = {
             "format_version": FORMAT_VERSION,
             "input": str(path.resolve()),
-            "outputs": sorted({*earlier, *naming.output_names(path, stem, self.formats)}),
+            "outputs": sorted(outputs),
+            "earlier_outputs": sorted(kept),
+            "sha256": kept,
             "units": "metres" if prediction.unit == "m" else "relative",
             "quantity": "camera z",
             "height": pixels.shape[0],
@@ -97,59 +100,71 @@ class _Job:
             record["max_uncertainty"] = self.max_uncertainty
         if "png" in self.formats:
             record |= {"png_scale": self.png_scale, "png_saturated_pixels": prediction.beyond_png(self.png_scale)}
-        files.write_json(self.out / (stem + naming.RECORD), record)
+        files.write_json(self.out / (claim.stem + naming.RECORD), record)
         return prediction, focal, record
 
-    def write(self, prediction: Prediction, base: Path, formats: Sequence[str]) -> None:
-        for kind in formats:
-            files.write_whole(f"{base}{naming.ENDINGS[kind]}", prediction.encode(kind, self.png_scale))
-
-    def image(self, path: Path, claim: tuple[str, list[str]]) -> dict[str, Any]:
-        prediction, _, record = self.begin(path, claim, *decode(path))
-        self.write(prediction, self.out / claim[0], self.formats)
+    def finish(self, stem: str, record: dict[str, Any]) -> dict[str, Any]:
+        """Completes the record with what tells its outputs from any file that later takes their names."""
+        record["sha256"] |= {name: naming.digest(self.out / name) for name in record["outputs"]}
+        files.write_json(self.out / (stem + naming.RECORD), record)
         return record
 
-    def video(self, path: Path, claim: tuple[str, list[str]]) -> dict[str, Any]:
+    def write(self, source: Path, prediction: Prediction, base: Path, formats: Sequence[str]) -> None:
+        with about(source):
+            for kind in formats:
+                files.write_whole(f"{base}{naming.ENDINGS[kind]}", prediction.encode(kind, self.png_scale))
+
+    def image(self, path: Path, claim: naming.Claim) -> dict[str, Any]:
+        prediction, _, record = self.begin(path, claim, *decode(path))
+        self.write(path, prediction, self.out / claim.stem, self.formats)
+        return self.finish(claim.stem, record)
+
+    def video(self, path: Path, claim: naming.Claim) -> dict[str, Any]:
         from depthjax.inference import video
 
+        folder, kinds = self.out / (claim.stem + naming.VIDEO_FRAMES), [k for k in self.formats if k != "preview"]
         with contextlib.ExitStack() as stack:
             reader = stack.enter_context(contextlib.closing(video.Reader(path)))
             frames = iter(reader)
             if (first := next(frames, None)) is None:
-                raise InputError(f"{path}: has no frame that can be decoded")
+                raise InputError(f"{path}: {reader.fault or 'has no frame that can be decoded'}")
             _, focal, record = self.begin(path, claim, first, None)
-            writer = video.Writer(self.out / (claim[0] + naming.VIDEO_PREVIEW), reader.rate)
-            stack.callback(writer.close)
+            for kind in kinds:  # The video may be shorter than it was.
+                for earlier in folder.glob("[0-9]" * 6 + naming.ENDINGS[kind]):
+                    earlier.unlink()
+            if "preview" in self.formats:
+                append = stack.enter_context(video.writer(self.out / (claim.stem + naming.VIDEO_PREVIEW), reader.rate))
 
             def one(item: tuple[int, np.ndarray]) -> tuple[np.ndarray | None, int]:
                 prediction, _ = self.predict(item[1], focal, record["scale"])
-                base = self.out / (claim[0] + naming.VIDEO_FRAMES) / f"{item[0]:06d}"
-                self.write(prediction, base, [kind for kind in self.formats if kind != "preview"])
+                self.write(path, prediction, folder / f"{item[0]:06d}", kinds)
                 saturated = prediction.beyond_png(self.png_scale) if "png" in self.formats else 0
                 return prediction.preview() if "preview" in self.formats else None, saturated
 
-            done = ordered_map(one, enumerate(itertools.chain([first], frames)), _MOST_WORKERS)
-            count = total = 0
-            for picture, saturated in tqdm(done, path.name, reader.length, leave=False, unit="frame", disable=None):
-                count, total = count + 1, total + saturated
+            done, total = ordered_map(one, enumerate(itertools.chain([first], frames)), _MOST_WORKERS), 0
+            progress = tqdm(done, path.name, reader.length, leave=False, unit="frame", disable=None)
+            for index, (picture, saturated) in enumerate(progress):
+                total += saturated
                 if picture is not None:
-                    writer.write(picture)
-        record |= {"frames": count, "frames_per_second": float(reader.rate)}
+                    append(picture, reader.times[index])
+        record |= {"frames": len(reader.times), "frames_per_second": float(reader.rate)}
         record |= {"png_saturated_pixels": total} if "png" in self.formats else {}
-        files.write_json(self.out / (claim[0] + naming.RECORD), record)
+        record = self.finish(claim.stem, record | {"frame_times_s": [round(time, 6) for time in reader.times]})
+        if reader.fault:
+            raise InputError(f"{path}: {reader.fault}. Its outputs hold the first {len(reader.times)} frames")
         return record
 
-    def run(self, item: tuple[Path, tuple[str, list[str]]]) -> Outcome:
+    def run(self, item: tuple[Path, naming.Claim]) -> Outcome:
         path, claim = item
         try:
-            return Outcome(path, claim[0], (self.video if naming.is_video(path) else self.image)(path, claim))
+            return Outcome(path, claim.stem, (self.video if naming.is_video(path) else self.image)(path, claim))
         except InputError as error:
-            return Outcome(path, claim[0], error=str(error))
+            return Outcome(path, claim.stem, error=str(error))
 
 
 def predict_files(
     model: DepthModel,
-    inputs: Sequence[files.PathLike],
+    inputs: files.PathLike | Sequence[files.PathLike],
     out: files.PathLike,
     *,
     formats: Sequence[str] = ("npy", "preview"),
@@ -165,6 +180,7 @@ def predict_files(
     the pixels whose expected relative error is above `max_uncertainty`.
     """
     model.require_single_image()
+    formats = [kind.strip().lower() for kind in (formats.split(",") if isinstance(formats, str) else formats)]
     for kind in formats:
         require_choice("the format", kind, naming.ENDINGS)
     if not 0 < png_scale < math.inf:
@@ -173,7 +189,7 @@ def predict_files(
         raise InputError(
             "the largest uncertainty filters point clouds, so it should be above zero, with the format ply"
         )
-    paths, directory = naming.list_inputs(inputs), Path(out)
+    paths, directory = naming.list_inputs(inputs), files.local(out)
     if known and len(paths) > 1:
         raise InputError("known depths belong to one image or video; predict the others separately")
     job = _Job(model, directory, formats, focal_px, fov_deg, known, png_scale, max_uncertainty)
@@ -187,10 +203,12 @@ def predict_files(
     outcomes = []
     for outcome in tqdm(finished, "predicting", len(items), leave=False, unit="file", disable=None):
         if outcome.record is None:
-            log.error(f"skipped {outcome.error}")
+            log.error(outcome.error)
         elif outcome.record.get("png_saturated_pixels"):
             log.warning(f"{outcome.source}: depth beyond {65535 / png_scale:g} saturates the PNG; lower --png-scale")
         if outcome.record and outcome.stem != outcome.source.stem:
             log.info(f"{outcome.source}: its name was taken, so its outputs are called {outcome.stem}")
         outcomes.append(outcome)
+    if kept := [name for outcome in outcomes if outcome.record for name in outcome.record["earlier_outputs"]]:
+        log.warning(f"Left from an earlier prediction, and not described by the new records: {abridge(kept)}")
     return outcomes

@@ -1,7 +1,7 @@
 """Reading and writing video one frame at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -9,73 +9,105 @@ from typing import Any
 import av
 import numpy as np
 
-from depthjax import images
+from depthjax import files, images
 from depthjax.errors import InputError
 
 # FFmpeg goes by content, and would follow a playlist that is named like a video to other files and hosts.
 _ONLY_PLAIN_FILES = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts", "protocol_whitelist": "file"}
+_SLACK_S = 0.25  # By how much a whole file may end before its stated length.
+_TICK = Fraction(1, 90000)  # seconds
+
+
+def _upright(frame: av.VideoFrame) -> Callable[[np.ndarray], np.ndarray]:
+    """What the frame's display matrix does to pixels. It can mirror them, which `frame.rotation` does not tell."""
+    stored: Any = frame.side_data.get("DISPLAYMATRIX")
+    (a, b, _), (c, d, _), _ = np.eye(3) if stored is None else np.frombuffer(stored, np.int32).reshape(3, 3)
+    # A pixel (x, y) is shown at (a x + c y, b x + d y).
+    turned = abs(b) > abs(a)
+    down, across = (-1 if value < 0 else 1 for value in ((b, c) if turned else (d, a)))
+    return lambda pixels: np.ascontiguousarray((pixels.swapaxes(0, 1) if turned else pixels)[::down, ::across])
 
 
 class Reader:
-    """A video's frames as a player shows them: upright, with square pixels."""
+    """A video's frames as a player shows them: upright, with square pixels. A damaged one gives those that it has."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        with self._explained():
+        try:
             self._container = av.open(str(path.absolute()), options=_ONLY_PLAIN_FILES)
+        except av.FFmpegError as error:
+            raise InputError(f"{path}: is not a readable video: {error.strerror}") from error
         if not self._container.streams.video:
             self.close()
             raise InputError(f"{path}: has no video stream")
         self._stream = self._container.streams.video[0]
         self.rate = self._stream.average_rate or Fraction(25)
         self.length = self._stream.frames or None
+        self.times: list[float] = []  # of the frames read so far, in seconds from the first
+        self.fault = ""  # why the frames ended early
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _decoded(self) -> Iterator[av.VideoFrame]:
+        stream, packets, end = self._stream, 0, 0.0
         try:
-            yield
+            for packet in self._container.demux():  # Every stream, as the stated length may be the sound's.
+                end = max(
+                    end, float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0))
+                )
+                if packet.stream is stream:
+                    packets += bool(packet.size)
+                    yield from stream.decode(packet)
         except av.FFmpegError as error:
-            raise InputError(f"{self._path}: is not a readable video: {error.strerror}") from error
+            self.fault = f"is damaged: {error.strerror}"
+            return
+        # AVI counts dropped frames in its length, and Matroska counts none, so those two are judged by their time.
+        kind = self._container.format.name
+        lengths = {
+            "avi": stream.frames * (stream.time_base or 0),
+            "matroska,webm": (self._container.duration or 0) / av.time_base,
+        }
+        if kind in lengths and end < lengths[kind] - _SLACK_S - 1 / self.rate:
+            self.fault = f"is truncated: it has {end:.1f} of {float(lengths[kind]):.1f} seconds"
+        elif kind not in lengths and packets < stream.frames:
+            self.fault = f"is truncated: it has {packets} of {stream.frames} frames"
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        stream, packets = self._stream, 0
+        stream = self._stream
         images.require_size(self._path, stream.height, stream.width)
         width = round(stream.width * (stream.sample_aspect_ratio or 1))
         images.require_size(self._path, stream.height, width)
-        with self._explained():
-            for packet in self._container.demux(stream):
-                packets += bool(packet.size)
-                for frame in packet.decode():
-                    pixels = frame.to_ndarray(width=width, height=stream.height, format="rgb24")
-                    yield np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
-        # AVI counts dropped frames in its length, so there a shortfall proves nothing.
-        if not packets or (self._container.format.name != "avi" and packets < stream.frames):
-            raise InputError(f"{self._path}: is truncated: it has {packets} of {stream.frames} frames")
+        for frame in self._decoded():
+            if not self.times:
+                upright, start = _upright(frame), frame.time or 0
+            time = (frame.time or 0) - start
+            if self.times and time < self.times[-1] + 2 * _TICK:  # Times can be absent, or start again.
+                time = self.times[-1] + float(1 / self.rate)
+            self.times.append(time)
+            yield upright(frame.to_ndarray(width=width, height=stream.height, format="rgb24"))
 
     def close(self) -> None:
         """Releases the file."""
         self._container.close()
 
 
-class Writer:
-    """An H.264 file, created at the first frame."""
+@contextlib.contextmanager
+def writer(path: Path, rate: Fraction) -> Iterator[Callable[[np.ndarray, float], None]]:
+    """Gives a function to append a uint8 RGB frame, at a time in seconds, to an H.264 file that appears at the end."""
 
-    def __init__(self, path: Path, rate: Fraction) -> None:
-        self._path, self._rate = path, rate
-        self._stream: Any = None
-
-    def write(self, picture: np.ndarray) -> None:
-        """Appends a uint8 RGB frame."""
+    def write(picture: np.ndarray, time: float) -> None:
         # Chroma subsampling needs even sides.
         picture = np.pad(picture, [(0, picture.shape[0] % 2), (0, picture.shape[1] % 2), (0, 0)], mode="edge")
-        if self._stream is None:
-            container = av.open(str(self._path.absolute()), "w")
-            self._stream = container.add_stream("libx264", self._rate, {"preset": "veryfast"})
-            self._stream.height, self._stream.width = picture.shape[:2]
-        self._stream.container.mux(self._stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+        if not stream.codec_context.is_open:
+            stream.height, stream.width = picture.shape[:2]
+        frame = av.VideoFrame.from_ndarray(picture, "rgb24")
+        frame.pts, frame.time_base = round(time / _TICK), _TICK
+        container.mux(stream.encode(frame))
 
-    def close(self) -> None:
-        """Finishes the file."""
-        if self._stream is not None:
-            self._stream.container.mux(self._stream.encode())
-            self._stream.container.close()
+    with files.replacing(path) as partial:
+        try:
+            with av.open(str(partial), "w", "mp4") as container:
+                stream: Any = container.add_stream("libx264", rate, {"preset": "veryfast"})
+                stream.codec_context.time_base = _TICK
+                yield write
+                container.mux(stream.encode())
+        except av.FFmpegError as error:
+            raise InputError(f"{path}: cannot write: {error.strerror}") from error

@@ -44,7 +44,11 @@ def model_class(name: str) -> type[nn.Module]:
     if not where:
         raise InputError(f"the model {name!r} is not {' or '.join(BUILT_IN)}; name your own as file.py:Class")
     try:
-        module = _import_file(Path(where).resolve()) if where.endswith(".py") else importlib.import_module(where)
+        module = (
+            _import_file(Path(where).expanduser().resolve())
+            if where.endswith(".py")
+            else importlib.import_module(where)
+        )
         found = getattr(module, attribute)
     except (ImportError, OSError, AttributeError) as error:
         raise InputError(f"cannot import the model {name!r}: {error}") from error

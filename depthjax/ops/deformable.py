@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from depthjax.ops.cameras import pixel_grid
 from depthjax.ops.sampling import blend, corners
@@ -10,7 +11,7 @@ Pair = int | tuple[int, int]  # (rows, columns), or one number for both
 
 
 def _pair(value: Pair) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else value
+    return (value, value) if isinstance(value, int | np.integer) else value
 
 
 def tap_positions(

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from depthjax.ops.cameras import NEAREST_Z, Camera, Pose
 from depthjax.ops.sampling import bilinear_sample, precision_for, sample_rows, shift_matrices, within
@@ -49,12 +50,12 @@ def cost_map(reference: jax.Array, warped: jax.Array, *, per_channel: bool = Fal
 def correlation_volume(reference: jax.Array, other: jax.Array, shifts: int | jax.Array) -> jax.Array:
     """`[..., H, W, S]`: the mean over channels of `reference` at column x times `other` at x - shift.
 
-    Both are `[..., H, W, C]`. `shifts` is `[S]` in pixels, whole or not, or a count for 0, 1, ... A column past
-    the edge is clamped to it. The result is float32.
+    Both are `[..., H, W, C]`. `shifts` is `[S]` in pixels, whole or not, or a static count for 0, 1, ... A column
+    past the edge is clamped to it. The result is float32.
     """
     if reference.shape != other.shape:
         raise ValueError(f"both feature maps must have one shape, not {reference.shape} and {other.shape}")
-    shifts = jnp.arange(shifts) if isinstance(shifts, int) else jnp.asarray(shifts)
+    shifts = jnp.asarray(shifts) if np.ndim(shifts) else jnp.arange(shifts)
     options: dict[str, Any] = {"precision": precision_for(other), "preferred_element_type": jnp.float32}
     # Interpolation is linear, so it can follow the product, and the shifted features are never stored.
     pairs = jnp.einsum("...xc,...uc->...xu", reference, other, **options) / reference.shape[-1]

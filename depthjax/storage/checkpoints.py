@@ -19,7 +19,6 @@ from depthjax import files
 from depthjax.errors import InputError
 
 FORMAT_VERSION = 1
-LATEST, BEST = "checkpoints", "best"  # Directories of a run.
 
 
 class DamagedCheckpointError(InputError):

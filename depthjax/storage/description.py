@@ -8,7 +8,7 @@ from depthjax.errors import InputError
 from depthjax.framing import Framing
 
 FORMAT_VERSION = 1
-FILE = "run.json"
+FILE, LOG, LATEST, BEST = "run.json", "metrics.jsonl", "checkpoints", "best"  # The entries of a run.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from flax import traverse_util
 
 from depthjax import files
 from depthjax.errors import InputError
-from depthjax.storage.description import Description
+from depthjax.storage.description import BEST, FILE, LATEST, LOG, Description
 
 _KEY = "depthjax"
 
@@ -39,6 +41,13 @@ def _read_file(path: files.PathLike) -> tuple[Description, dict[str, Any]]:
     return description, traverse_util.unflatten_dict(flat, sep="/")
 
 
+def require_apart(source: files.PathLike, out: files.PathLike) -> None:
+    """Refuses an output that would replace the model that it is made from, or a part of its run."""
+    model, target = (PurePath(os.path.realpath(files.location(path))) for path in (source, out))
+    if target == model or any(target.is_relative_to(model / entry) for entry in (FILE, LOG, LATEST, BEST)):
+        raise InputError(f"{out}: belongs to the model {source}; choose another name")
+
+
 def read(source: files.PathLike, *, best: bool = False) -> tuple[Description, dict[str, Any]]:
     """The description and Flax variables of an exported file, or of a run's latest or best checkpoint."""
     path = files.location(source)
@@ -47,7 +56,7 @@ def read(source: files.PathLike, *, best: bool = False) -> tuple[Description, di
     description = Description.of_run(source)
     from depthjax.storage import checkpoints  # Orbax takes half a second to import, and a file does not need it.
 
-    directory = path / (checkpoints.BEST if best else checkpoints.LATEST)
+    directory = path / (BEST if best else LATEST)
     if not (steps := checkpoints.steps(directory)):
         cause = "no best checkpoint, which needs validation frames" if best else "no checkpoint yet"
         raise InputError(f"{source}: has {cause}")

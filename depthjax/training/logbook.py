@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from depthjax import files
 from depthjax.lazy_tensorflow import tensorflow
+from depthjax.storage.description import LOG
 
 log = logging.getLogger(__name__)
-FILE = "metrics.jsonl"
 
 
 def _drop_after(path: epath.Path, step: int) -> None:
@@ -31,7 +31,7 @@ class Logbook:
     """Averages the steps' metrics between entries."""
 
     def __init__(self, workdir: epath.Path, config: ConfigDict, start: int) -> None:
-        self._path, self._config = workdir / FILE, config
+        self._path, self._config = workdir / LOG, config
         _drop_after(self._path, start)
         self._tensorboard: Any = None
         if config.tensorboard:

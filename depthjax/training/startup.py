@@ -10,8 +10,8 @@ from ml_collections import ConfigDict
 from depthjax import files
 from depthjax.errors import InputError
 from depthjax.storage import checkpoints
-from depthjax.storage.description import FILE, Description
-from depthjax.training import checks, corpus, hosts, logbook, plan, validation, workdir
+from depthjax.storage.description import BEST, FILE, LATEST, LOG, Description
+from depthjax.training import checks, corpus, hosts, plan, validation, workdir
 from depthjax.training import state as states
 
 log = logging.getLogger(__name__)
@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> Description:
     """A run's own description if it has saved anything, else a new one."""
-    if not any(checkpoints.steps(directory / kind) for kind in (checkpoints.LATEST, checkpoints.BEST)):
-        if any((directory / name).exists() for name in (FILE, logbook.FILE)):
+    if not any(checkpoints.steps(directory / kind) for kind in (LATEST, BEST)):
+        if any((directory / name).exists() for name in (FILE, LOG)):
             Description.of_run(directory)  # Raises if they are another program's, which must not be replaced.
         validation.check_protocol(parts, config.validation)
         return plan.describe(config, parts)
@@ -50,7 +50,7 @@ def starting_state(run: plan.Plan, directory: epath.Path) -> states.State:
     found: list[Any] = []
 
     def read() -> None:
-        if saved := workdir.newest_sound(directory / checkpoints.LATEST, ["variables", "optimizer"]):
+        if saved := workdir.newest_sound(directory / LATEST, ["variables", "optimizer"]):
             found.append(states.restored_state(saved[0], saved[1], template, directory))
         else:
             found.append(states.first_state(module, run.config, template))

@@ -8,6 +8,7 @@ from etils import epath
 
 from depthjax.errors import InputError
 from depthjax.storage import checkpoints
+from depthjax.storage.description import BEST, LATEST
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def newest_sound(directory: epath.Path, names: list[str]) -> tuple[int, dict[str
             break
         except checkpoints.DamagedCheckpointError as error:
             damaged.append((step, error))
-    if damaged and not found and directory.name == checkpoints.LATEST:
+    if damaged and not found and directory.name == LATEST:
         raise InputError(f"{damaged[0][1]}. There is no earlier one; to start again, choose another --workdir.")
     for step, problem in damaged:
         log.warning(f"{problem}. It is now in {checkpoints.set_aside(directory, step)}.")
@@ -33,11 +34,11 @@ class Saver:
     """Keeps the latest few checkpoints, and the one that is best on validation."""
 
     def __init__(self, workdir: epath.Path, keep: int) -> None:
-        best = newest_sound(workdir / checkpoints.BEST, ["variables"])
+        best = newest_sound(workdir / BEST, ["variables"])
         self._best_step = best[0] if best else 0
         self._best_score: float = best[2]["abs_rel"] if best else float("inf")
-        self._latest = checkpoints.Writer(workdir / checkpoints.LATEST, keep)
-        self._best = checkpoints.Writer(workdir / checkpoints.BEST, 1)
+        self._latest = checkpoints.Writer(workdir / LATEST, keep)
+        self._best = checkpoints.Writer(workdir / BEST, 1)
 
     def save(self, step: int, trees: dict[str, Any], abs_rel: float | None) -> None:
         """Starts a checkpoint. `abs_rel` is the validation score at this step, if there is one."""

@@ -1,6 +1,5 @@
 """Files for the pipeline and the commands to read."""
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from fractions import Fraction
@@ -58,9 +57,9 @@ def photos(root: Path, source: str | None, size: tuple[int, int], count: int) ->
 
 def video(root: Path, source: str | None, size: tuple[int, int], count: int) -> Path:
     """An MP4 file."""
-    from depthjax.inference.video import Writer
+    from depthjax.inference.video import writer
 
-    with contextlib.closing(Writer(root / "video.mp4", Fraction(25))) as writer:
-        for frame in _panning(source, size, count):
-            writer.write(frame)
+    with writer(root / "video.mp4", Fraction(25)) as write:
+        for index, frame in enumerate(_panning(source, size, count)):
+            write(frame, index / 25)
     return root / "video.mp4"
