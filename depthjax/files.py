@@ -16,6 +16,7 @@ from depthjax.errors import InputError
 
 PathLike = str | os.PathLike[str]
 _LITTER = (".", "__MACOSX")
+LOCK = ".lock"  # It stays in a directory that has been `locked`.
 UNCERTAINTY_ENDING = ".uncertainty.npy"  # `predict` writes it beside depth, and `eval` must not take it for depth.
 
 
@@ -98,7 +99,7 @@ def locked(directory: epath.Path, *, wait: bool) -> Iterator[None]:
         try:
             directory.mkdir(parents=True, exist_ok=True)
             if "://" not in os.fspath(directory):  # Buckets have no locks.
-                stack.enter_context(filelock.FileLock(directory / ".lock", blocking=wait))
+                stack.enter_context(filelock.FileLock(directory / LOCK, blocking=wait))
         except filelock.Timeout:
             raise InputError(f"{directory}: another run is using it; wait, or choose another directory") from None
         except OSError as error:

@@ -99,6 +99,11 @@ def write_folder(root, count=4, *, splits=("train", "test"), scale=256, metric=T
     return f"folder:{root}"
 
 
+def swap_views(split):
+    for old, new in (("left", "x"), ("right", "left"), ("x", "right")):
+        (split / old).rename(split / new)
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     return path

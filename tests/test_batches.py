@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import os
 import shutil
 import types
 
@@ -136,6 +137,10 @@ def test_stored_rows_are_decoded_once_and_again_after_any_change(tmp_path):
     save_image(tmp_path / "train/right/f02.png", scene().image)
     assert_trees_close(*stored(source)[:2])
     table.write_text(table.read_text().replace(",256,", ",100,"))
+    assert_trees_close(*stored(source)[:2])
+    earlier = table.stat()
+    table.write_text(table.read_text().replace(",100,", ",200,"))
+    os.utime(table, ns=(earlier.st_atime_ns, earlier.st_mtime_ns))
     assert_trees_close(*stored(source)[:2])
 
 

@@ -85,7 +85,7 @@ def test_a_prediction_of_the_kb_crop_is_pasted_back():
 
 def test_masked_truth_is_no_measurement():
     truth = np.ma.masked_equal([[2.0, 9.0]], 9)
-    assert depthjax.evaluation.score([[3.0, 3.0]], truth, "plain")["abs_rel"] == 0.5
+    assert score([[3.0, 3.0]], truth, "plain")["abs_rel"] == 0.5
 
 
 def test_make3d_scores_the_strip_with_base_ten_logarithms():
@@ -206,6 +206,13 @@ def test_saved_predictions_are_paired_by_stem(cli, tmp_path, saved_predictions):
 def test_bad_saved_predictions_are_named(cli, tmp_path, saved_predictions, spoil, message):
     spoil(tmp_path / "saved")
     assert message in cli(*saved_predictions, "--depth-scale", 256, status=2)
+
+
+def test_saved_predictions_cannot_stand_for_two_frames_of_one_name(tmp_path):
+    source = write_folder(tmp_path / "data", 1)
+    np.save(tmp_path / "f00.npy", np.ones((32, 96)))
+    with pytest.raises(InputError, match="several splits have f00"):
+        evaluate(tmp_path, source, split="all")
 
 
 def test_a_model_and_its_saved_predictions_score_the_same(model, tmp_path):

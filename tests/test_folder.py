@@ -1,6 +1,7 @@
 """A user's own data, and the prepared form of any data."""
 
 import json
+import os
 import shutil
 import unicodedata
 
@@ -12,7 +13,7 @@ from depthjax import InputError
 from depthjax.data import builder, load_example, open_dataset
 from depthjax.data.camera_table import CameraRow, read_cameras
 from depthjax.ops import Camera
-from tests.helpers import SCENES, assert_trees_close, save_image, truncate, write_folder
+from tests.helpers import SCENES, assert_trees_close, save_image, swap_views, truncate, write_folder
 
 CLEAN = "name,fx,fy,cx,cy,baseline_m,depth_scale,scene,metric\ncafé 1,721.5377,721.5,609,172.854,0.54,1000,a,false\n"
 
@@ -48,6 +49,7 @@ def test_cameras_read_the_same_however_they_were_saved(tmp_path, text):
     [
         (CLEAN.replace("1000", '"1,000"'), "line 2: depth_scale is '1,000'"),
         (CLEAN.replace(",", ";").replace(".", ",").replace("1000", "1.000"), "depth_scale is '1.000'"),
+        ("name;fx;fy;cx;cy;depth_scale\n*;1.400;1.400;960;540;1.000", "1.400 could be read in two ways"),
         (CLEAN.replace("721.5377", "721,5377"), "line 2: has 10 cells"),
         (CLEAN.replace("721.5377", "-1"), "above zero"),
         (CLEAN.replace("721.5377", "nan"), "finite"),
@@ -85,6 +87,33 @@ def test_rows_match_names_as_spreadsheets_mangle_them(tmp_path):
     (tmp_path / "train/cameras.csv").write_text("name,fx,fy,cx,cy\n7,1,1,1,1\nA.PNG,2,1,1,1\n*,3,1,1,1\ngone,4,1,1,1\n")
     split = open_dataset(f"folder:{tmp_path}").split("train")
     assert ([frame.camera.fx for frame in split.frames], split.missing) == ([1, 2, 3], 1)
+    save_image(tmp_path / "train/left/130.010.png", np.zeros((4, 4, 3), np.uint8))
+    (tmp_path / "train/cameras.csv").write_text("name,fx,fy,cx,cy\n130.01,5,1,1,1\n*,3,1,1,1\n")
+    assert [frame.camera.fx for frame in open_dataset(f"folder:{tmp_path}").split("train").frames] == [3, 5, 3, 3]
+    (tmp_path / "train/cameras.csv").write_text("name,fx,fy,cx,cy\n7,1,1,1,1\n007.png,2,1,1,1\n*,3,1,1,1\n")
+    with pytest.raises(InputError, match="both mean 007"):
+        open_dataset(f"folder:{tmp_path}").split("train")
+
+
+@pytest.mark.parametrize(
+    ("size", "metric", "refused"),
+    [
+        ((100, 200), True, True),
+        ((51, 99), True, False),
+        ((100, 50), True, False),
+        ((30, 100), True, False),
+        ((100, 200), False, False),
+    ],
+)
+def test_one_camera_row_cannot_give_metres_for_images_of_several_scales(tmp_path, size, metric, refused):
+    for name, shape in (("a", (50, 100)), ("b", size)):
+        save_image(tmp_path / f"train/left/{name}.png", np.zeros((*shape, 3), np.uint8))
+    (tmp_path / "train/cameras.csv").write_text(f"name,fx,fy,cx,cy,metric\n*,60,60,50,25,{metric}\n")
+    if refused:
+        with pytest.raises(InputError, match=r"b\.png: is 200x100 and a\.png is 100x50"):
+            load_all(f"folder:{tmp_path}")
+    else:
+        assert load_all(f"folder:{tmp_path}")[1].image.shape[:2] == size
 
 
 def test_depth_values_and_marks_for_no_measurement(tmp_path):
@@ -117,6 +146,9 @@ def _pickle_depth(split):
         (lambda s: (s / "cameras.csv").write_text("name,fx,fy,cx,cy\nf00,1,1,1,1"), "no row for f01"),
         (lambda s: (s / "cameras.csv").unlink(), "cameras.csv: No such file"),
         (_pickle_depth, "f01.npy: cannot read"),
+        (lambda s: (s / "depth/f01.png").rename(s / "depth/f01.tiff"), "f01.tiff: has a type that is not read"),
+        (lambda s: [p.rename(p.with_stem(p.stem + "_R")) for p in list((s / "right").iterdir())], "it has f00_R"),
+        (lambda s: shutil.rmtree(s / "depth") or (s / "depth").symlink_to("gone"), "is a link to gone"),
     ],
 )
 def test_bad_input_stops_prepare_and_leaves_nothing_that_looks_whole(cli, tmp_path, spoil, message):
@@ -148,6 +180,9 @@ def test_prepare_repeats_safely_and_never_touches_the_source(cli, tmp_path):
     (tmp_path / "out/folder/.incomplete/folder/1.0.0").mkdir(parents=True)  # As a kill leaves it.
     snapshot = lambda: {path: path.stat().st_mtime_ns for path in source.rglob("*")}
     before = snapshot()
+    (tmp_path / "out/folder/.lock").touch()
+    with pytest.raises(InputError, match="prepare has not finished"):
+        open_dataset(f"folder:{tmp_path / 'out'}")
     assert cli(*command) == cli(*command)
     assert "inside the source" in cli(*command[:-1], source / "prepared", status=2)
     assert snapshot() == before
@@ -183,9 +218,35 @@ def test_prepare_exposes_a_wrong_scale_or_a_swapped_pair(cli, tmp_path, scale, s
     write_folder(split.parent, 4, splits=("train",), scale=scale, source="synthetic:train=4")
     save_image(split / "depth/f03.png", np.zeros((96, 320), np.uint16))
     if swap:
-        for old, new in (("left", "x"), ("right", "left"), ("x", "right")):
-            (split / old).rename(split / new)
+        swap_views(split)
     printed = cli("prepare", "folder", split.parent, "--data-dir", tmp_path / "out")
     assert verdict in printed
     assert "1 depth maps have no measurement: f03" in printed
     assert (tmp_path / "out/folder/train.jpg").stat().st_size > 5000
+
+
+@pytest.mark.parametrize(
+    ("spoil", "verdict"),
+    [
+        (lambda s: None, "left and right are in order"),
+        (swap_views, "look swapped"),
+        (lambda s: shutil.copytree(s / "left", s / "right", dirs_exist_ok=True), "may be copies"),
+    ],
+)
+def test_prepare_checks_stereo_pairs_that_have_no_depth(cli, tmp_path, spoil, verdict):
+    write_folder(tmp_path / "in", 2, splits=("train",))
+    shutil.rmtree(tmp_path / "in/train/depth")
+    spoil(tmp_path / "in/train")
+    printed = cli("prepare", "folder", tmp_path / "in", "--data-dir", tmp_path / "out [1]")
+    assert "2 have a right view" in printed
+    assert verdict in printed
+    assert (tmp_path / "out [1]/folder/train.jpg").stat().st_size > 5000
+
+
+def test_a_name_that_is_not_utf8_is_prepared(tmp_path):
+    source, name = write_folder(tmp_path / "in", 1, splits=("train",)), os.fsdecode(b"caf\xe9")
+    for path in list(tmp_path.rglob("f00.png")):
+        path.rename(path.with_stem(name))
+    (frame,) = builder.prepare(open_dataset(source), tmp_path / "out").split("train").frames
+    assert frame.name == name
+    assert_array_equal(frame.image.load(), load_all(source)[0].image)

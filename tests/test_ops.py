@@ -173,7 +173,9 @@ def test_deform_conv2d_without_offsets_is_a_plain_convolution():
         x, kernel, (2, 2), [(1, 1)] * 2, rhs_dilation=(2, 2), dimension_numbers=layout
     )
     offsets = jnp.zeros((*expected.shape[:3], 36))
-    assert_allclose(ops.deform_conv2d(x, offsets, kernel, stride=2, padding=1, dilation=2), expected, atol=1e-5)
+    assert_allclose(
+        ops.deform_conv2d(x, offsets, kernel, stride=2, padding=np.int64(1), dilation=2), expected, atol=1e-5
+    )
     with pytest.raises(ValueError, match="offsets must be"):
         ops.deform_conv2d(x, offsets, kernel)
 

@@ -25,7 +25,9 @@ from tests.helpers import (
     assert_trees_close,
     logged,
     micro,
+    save_image,
     saved,
+    swap_views,
     truncate,
     write_folder,
 )
@@ -100,6 +102,50 @@ def test_a_signal_saves_and_the_run_resumes_exactly(finished, tmp_path, monkeypa
     train(micro(changes=EVERY_TWO), tmp_path)
     assert_trees_close(saved(tmp_path), saved(finished))
     assert logged(tmp_path, "loss") == logged(finished, "loss")
+
+
+def test_frames_that_changed_under_their_names_are_refused_and_moved_ones_are_not(cli, tmp_path):
+    write_folder(tmp_path / "a", splits=("train",))
+    attempt = lambda name, **options: cli(
+        *as_arguments(micro(changes={"data.sources": (f"folder:{tmp_path / name}",)})),
+        "--workdir",
+        tmp_path / "run",
+        **options,
+    )
+    attempt("a")
+    cli("prepare", "folder", tmp_path / "a", "--data-dir", tmp_path / "prepared")
+    assert "has finished" in attempt("prepared")
+    table = tmp_path / "a/train/cameras.csv"
+    original = table.read_text()
+    for old, new, message in (
+        (",256,", ",1000,", "mean depth was"),
+        (",1.5,", ",1.2,", "baseline was 1.5, and is now 1.2"),
+    ):
+        table.write_text(original.replace(old, new))
+        assert message in attempt("a", status=2)
+    table.write_text(original)
+    save_image(tmp_path / "a/train/left/f01.png", np.zeros((32, 96, 3), np.uint8))
+    assert "mean brightness was" in attempt("a", status=2)
+
+
+def test_brackets_in_the_work_directory_lose_no_checkpoint(finished, tmp_path):
+    for steps in (4, 6):
+        train(micro(changes=EVERY_TWO | {"num_steps": steps, "tensorboard": True}), tmp_path / "runs [new]/a")
+    assert_trees_close(saved(tmp_path / "runs [new]/a"), saved(finished))
+    assert depthjax.load(tmp_path / "runs [new]/a", best=True, model_class=SMALL_NET).metric
+
+
+def test_faults_of_the_validation_frames_and_of_stereo_are_told_at_the_start(cli, tmp_path):
+    source = write_folder(tmp_path / "a", 10, splits=("train",), scale=1)
+    command = *as_arguments(micro(changes={"data.sources": (source,), "num_steps": 1})), "--workdir"
+    swap_views(tmp_path / "a/train")
+    printed = cli(*command, tmp_path / "far", "--config.loss.photometric=1")
+    assert "no validation frame has truth in the range of plain, 0.001 to 80 m" in printed
+    assert "look swapped" in printed
+    truncate(tmp_path / "a/train/left/f09.png")
+    for options in ((), ("--dry-run",)):
+        assert "f09.png: cannot read" in cli(*command, tmp_path / "cut", *options, status=2)
+    assert not (tmp_path / "cut/checkpoints").exists()
 
 
 def test_changed_settings_or_data_and_a_second_run_are_refused(cli, copy, finished):

@@ -52,7 +52,7 @@ def run_prepare(args: Namespace) -> None:
         if found.contact_sheet is not None:
             sheet = files.location(dataset.source).parent / f"{name}.jpg"
             files.write_whole(sheet, images.encode(found.contact_sheet, "JPEG"))
-            print(f"  depth over image: {sheet}")
+            print(f"  contact sheet: {sheet}")
     print(f"Use it as --data {args.dataset}:{args.data_dir}")
 
 

@@ -83,7 +83,10 @@ class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type
 
     def _shard(self, items: Sequence[Any]) -> Iterator[tuple[int, dict[str, Any]]]:
         for key, (name, assets) in enumerate(ordered_map(self._record, items)):
-            record = {"name": name, "assets": {"key": list(assets), "content": list(assets.values())}}
+            record = {
+                "name": name.encode(errors="replace"),
+                "assets": {"key": list(assets), "content": list(assets.values())},
+            }
             yield key, record
             # TFDS holds on to every example of a shard in order to count them.
             record.clear()
@@ -142,10 +145,10 @@ def _with_views(split: Split, views: Collection[str]) -> Split:
     return dataclasses.replace(split, frames=frames)
 
 
-def stamps(datasets: Sequence[Dataset], frames: Sequence[Frame]) -> list[Any]:
-    """JSON values that change whenever a file that the frames are read from, or the way it is read, changes."""
+def stamps(datasets: Sequence[Dataset], frames: Sequence[Frame], time: str = "st_mtime_ns") -> list[Any]:
+    """JSON values that change with how the frames are read, and with the size or `time` of any file that they need."""
     origins = [*(s for d in datasets for s in d.settings), *(a.origin for frame in frames for a in frame.assets())]
-    seen = [(str(o), (s := o.stat()).st_size, s.st_mtime_ns) if isinstance(o, Path) else o for o in origins]
+    seen = [(str(o), (s := o.stat()).st_size, getattr(s, time)) if isinstance(o, Path) else o for o in origins]
     return [seen, [prepared.describe(frame) for frame in frames]]
 
 

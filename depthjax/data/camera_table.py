@@ -34,8 +34,8 @@ def _column(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
-def _records(path: Path) -> list[tuple[int, dict[str, str]]]:
-    """The line number and cells of each row below the header, which also tells the separator."""
+def _records(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
+    """The line number and cells of each row below the header, and the separator, which the header tells."""
     if path.is_file() and path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{path}: is larger than {_MAX_BYTES // 2**20} MiB")
     text = files.read_text(path)
@@ -58,7 +58,7 @@ def _records(path: Path) -> list[tuple[int, dict[str, str]]]:
         for line, row in rows:
             if any(row[len(header) :]):
                 raise InputError(f"{path}, line {line}: has {len(row)} cells, but the header has {len(header)}")
-        return [(line, dict(zip(header, row, strict=False))) for line, row in rows if any(row)]
+        return [(line, dict(zip(header, row, strict=False))) for line, row in rows if any(row)], separator
     raise InputError(f"{path}: has no header row with the columns {', '.join(_REQUIRED)}")
 
 
@@ -95,10 +95,14 @@ def _row(cells: dict[str, str], where: str, decimal_comma: bool) -> CameraRow:
 
 def read_cameras(path: Path) -> dict[str, CameraRow]:
     """The rows by name."""
-    records = _records(path)
+    records, separator = _records(path)
     numbers = [cells.get(column, "") for _, cells in records for column in _NUMBERS]
     # 1,234 proves nothing; 721,5377 and 0,537 do.
     decimal_comma = any(re.fullmatch(r"-?\d+,\d+", n) and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", n) for n in numbers)
+    # Where a comma may be the decimal mark, 1.400 may be a number of pixels, unless one such as 721.5 proves otherwise.
+    dotted = [n for n in numbers if "." in n]
+    if dotted and separator != "," and not decimal_comma and all(re.fullmatch(r"[1-9]\d?\.\d{3}", n) for n in dotted):
+        raise InputError(f"{path}: {dotted[0]} could be read in two ways; drop a thousands separator, or add a zero")
     rows: dict[str, CameraRow] = {}
     for line, cells in records:
         name, row = files.normal_name(cells.get("name", "")), _row(cells, f"{path}, line {line}", decimal_comma)

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from depthjax import pictures
 from depthjax.data.examples import Example, load_example
-from depthjax.data.frames import Dataset, Split
+from depthjax.data.frames import Dataset, Frame, Split
 from depthjax.data.splits import evenly
 from depthjax.errors import abridge
 from depthjax.resizing import at_width, resize_image, resize_truth
@@ -17,6 +17,7 @@ from depthjax.threads import ordered_map
 _SAMPLED = 12  # frames of each split
 _POINTS = 5000  # of each frame
 _TILE_WIDTH = 480
+_MATCHED_WIDTH, _PATCH = 256, 7  # pixels
 _FACTORS = 2.0 ** np.linspace(-4, 4, 65)
 _TOLERANCE = 1.15
 
@@ -53,10 +54,36 @@ def _stereo_verdict(factor: float) -> str:
     return f"PROBLEM: the views fit best at {factor:.2g} times the disparity; check depth_scale, baseline_m and fx"
 
 
-def _tile(example: Example, depth_range: pictures.Range) -> np.ndarray:
+def _matches_by_direction(example: Example) -> np.ndarray:
+    """How many patches match clearly better farther left in the right view, as they should, and farther right."""
+    assert example.view is not None
+    size = at_width(example.image.shape, _MATCHED_WIDTH)
+    greys = (resize_image(image, size).mean(-1, dtype=np.float32) for image in (example.image, example.view.image))
+    left, right = (grey - grey.mean() for grey in greys)
+
+    def best(shifts: range) -> np.ndarray:
+        return np.min([ndimage.uniform_filter(np.abs(left - np.roll(right, s, 1)), _PATCH) for s in shifts], 0)
+
+    proper, opposite = (best(range(0, sign * _MATCHED_WIDTH // 8, sign)) for sign in (1, -1))
+    return np.array([np.sum(2 * proper < opposite), np.sum(2 * opposite < proper)])
+
+
+def stereo_order_problem(frames: Sequence[Frame]) -> str | None:
+    """What is wrong with the frames' right views, as far as the images alone can show."""
+    if not (sample := evenly([frame for frame in frames if "right" in frame.views], _SAMPLED)):
+        return None
+    proper, opposite = sum(
+        ordered_map(lambda f: _matches_by_direction(load_example(f, None, "right")), sample), np.zeros(2)
+    )
+    if opposite > 2 * proper:
+        return _stereo_verdict(-1)
+    return None if proper else "PROBLEM: the views show no disparity; they may be copies"
+
+
+def _tile(example: Example, depth_range: pictures.Range | None) -> np.ndarray:
     size = at_width(example.image.shape, _TILE_WIDTH)
     tile = resize_image(example.image, size)
-    if example.depth is not None:
+    if example.depth is not None and depth_range:
         depth = resize_truth(example.depth, size)
         mixed = (0.45 * tile + 0.55 * pictures.depth_picture(depth, depth_range)).astype(np.uint8)
         tile = np.where(depth[..., None] > 0, mixed, tile)
@@ -80,16 +107,24 @@ def inspect(dataset: Dataset, split: Split) -> Inspection:
             lines.append(f"{len(lacking)} lack {dataset.truth_types[kind]}: {abridge(lacking, 3)}")
     if split.empty:
         lines.append(f"PROBLEM: {len(split.empty)} depth maps have no measurement: {abridge(split.empty)}")
+    if stereo := sum("right" in frame.views for frame in split.frames):
+        lines.append(f"{stereo} have a right view")
     kind, frames = max(available.items(), key=lambda item: len(item[1]))
-    examples = list(ordered_map(lambda frame: load_example(frame, kind, "right"), evenly(frames, _SAMPLED)))
-    depths = np.concatenate([[], *(e.depth[e.depth > 0] for e in examples if e.depth is not None)])
-    if not depths.size:
+    sample = evenly(frames or split.frames, _SAMPLED)
+    examples = list(ordered_map(lambda frame: load_example(frame, kind, "right"), sample))
+    if not examples:
         return Inspection(lines, None)
-    near, middle, far = np.percentile(depths, (1, 50, 99))
-    unit = "m" if all(example.metric for example in examples) else "(relative)"
-    lines.append(f"depth percentiles 1, 50, 99 in {len(examples)} frames: {near:.2f}, {middle:.2f}, {far:.2f} {unit}")
+    depths = np.concatenate([[], *(e.depth[e.depth > 0] for e in examples if e.depth is not None)])
+    span, unit = None, "m" if all(example.metric for example in examples) else "(relative)"
+    if depths.size:
+        near, middle, far = np.percentile(depths, (1, 50, 99))
+        lines.append(f"depth percentiles 1, 50, 99 in {len(sample)} frames: {near:.2f}, {middle:.2f}, {far:.2f} {unit}")
+        span = near, far
     if (factor := best_disparity_factor(examples)) is not None:
         lines.append(_stereo_verdict(factor))
-    tiles = [_tile(example, (near, far)) for example in examples]
-    sheet = pictures.tiled(tiles)
-    return Inspection(lines, pictures.with_colour_bar(sheet, (near, far), unit))
+    elif stereo:
+        lines.append(
+            stereo_order_problem(split.frames) or "left and right are in order; without metres, no more is checked"
+        )
+    sheet = pictures.tiled([_tile(example, span) for example in examples])
+    return Inspection(lines, pictures.with_colour_bar(sheet, span, unit) if span else sheet)

@@ -44,7 +44,9 @@ def _key(data: TrainingSet, datasets: Sequence[Dataset]) -> str:
     """Changes whenever a row would."""
     frames, truth_types = zip(*data.frames, strict=True)
     how = truth_types, dataclasses.astuple(data.framing), data.second_view, data.max_depth
-    return hashlib.sha256(json.dumps([_VERSION, builder.stamps(datasets, frames), how]).encode()).hexdigest()[:16]
+    # Archives and copies can restore a modification time, but nothing restores this one.
+    stamps = builder.stamps(datasets, frames, "st_ctime_ns")
+    return hashlib.sha256(json.dumps([_VERSION, stamps, how]).encode()).hexdigest()[:16]
 
 
 def stored_rows(data: TrainingSet, datasets: Sequence[Dataset], *, draws: int) -> Callable[[int], Batch]:

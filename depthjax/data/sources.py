@@ -1,6 +1,7 @@
 """From `DATASET:SOURCE` to a dataset."""
 
 import importlib
+from pathlib import Path
 
 from depthjax import files
 from depthjax.data import prepared
@@ -19,5 +20,8 @@ def open_dataset(spec: str, split_dir: files.PathLike | None = None) -> Dataset:
     require_choice("the dataset", name, DATASETS)
     if source and (directory := prepared.find(files.location(source), name)):
         return prepared.read(directory, name)
+    begun = Path(source).expanduser() / name
+    if source and (begun / files.LOCK).exists() and not files.entries(begun):
+        raise InputError(f"{source}: prepare has not finished here; wait for it, or run it again")
     reader = importlib.import_module(f"depthjax.data.readers.{name}")
     return reader.read(source, files.existing_directory(split_dir) if split_dir else None)

@@ -1,5 +1,6 @@
 """The evaluator. It scores each frame once, on its own, from a function that gives its prediction."""
 
+import collections
 import dataclasses
 import functools
 import typing
@@ -204,12 +205,15 @@ def of_files(
     if isinstance(truth, tuple):
         dataset, split, truth_type = truth
         known = {frame.name: (frame.truths.get(truth_type), frame.scene, frame.metric) for frame in split.frames}
+        if twice := [name for name, count in collections.Counter(f.name for f in split.frames).items() if count > 1]:
+            raise InputError(f"{dataset.source}: several splits have {abridge(twice)}; score one split at a time")
         data, kind, missing = dataset.name, dataset.truth_types[truth_type], split.missing
     else:
         known = {stem: (Asset.depth(path, scale), "", True) for stem, path in _depth_files(truth).items()}
         data, kind, missing = str(truth), "the files as supplied", 0
     if strays := [str(path) for stem, path in saved.items() if stem not in known]:
-        raise InputError(f"{abridge(strays)}: no truth in {data} has this name")
+        where = f"this split of {data}" if isinstance(truth, tuple) else data
+        raise InputError(f"{abridge(strays)}: no truth in {where} has this name")
     if lacking := [str(asset.origin) for stem, (asset, _, _) in known.items() if asset and stem not in saved]:
         raise InputError(f"{abridge(lacking)}: no prediction in {predictions} has this name")
     cases = [

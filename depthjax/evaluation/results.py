@@ -130,7 +130,7 @@ class Result:
         """What was scored and how, in words."""
         count = f"{len(self.frames)} scored"
         if self.without_truth:
-            count += f"; {len(self.without_truth)} without truth ({abridge(self.without_truth)})"
+            count += f"; {len(self.without_truth)} without truth ({abridge(self.without_truth)}) in the crop and range"
         if self.missing:
             count += f"; {self.missing} of the split are missing, so this is not comparable with published scores"
         return {"protocol": self.protocol, "data": self.data, "frames": count, **self.conditions}
@@ -138,7 +138,7 @@ class Result:
     def __str__(self) -> str:
         lines = [f"{key:<10}{value}" for key, value in self.facts().items()]
         if not self.frames:
-            return "\n".join([*lines, "No frame has this truth, so there are no scores."])
+            return "\n".join([*lines, "No frame has this truth within this crop and range, so there are no scores."])
         interval, unit = self._interval
         rows: dict[str, Any] = {"mean": list(self.metrics.values())}
         if interval is not None:

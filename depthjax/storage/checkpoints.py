@@ -5,7 +5,9 @@ version and a checksum of each tree.
 """
 
 import contextlib
+import glob
 import itertools
+import os
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -38,9 +40,12 @@ def _this_process_only() -> ocp.options.MultiprocessingOptions:
     return ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
 
 
-def _registry() -> ocp.handlers.DefaultCheckpointHandlerRegistry:
+def _registry(directory: epath.Path) -> ocp.handlers.DefaultCheckpointHandlerRegistry:
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    trees = ocp.PyTreeCheckpointHandler(multiprocessing_options=_this_process_only())
+    # Orbax finds OCDBT's parts by a pattern that includes the directory, and saves an unreadable checkpoint if brackets
+    # in that name make it miss them. It reads either layout.
+    literal = glob.escape(os.fspath(directory)) == os.fspath(directory)
+    trees = ocp.PyTreeCheckpointHandler(use_ocdbt=literal, multiprocessing_options=_this_process_only())
     manifest = ocp.JsonCheckpointHandler(multiprocessing_options=_this_process_only())
     for args in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
         registry.add(None, args, trees)
@@ -57,7 +62,7 @@ def steps(directory: epath.Path) -> list[int]:
 def restore(directory: epath.Path, step: int, names: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The named trees, as nested dictionaries of NumPy arrays, and the manifest. It writes nothing."""
     path = directory / str(step)
-    handler = ocp.CompositeCheckpointHandler(handler_registry=_registry())
+    handler = ocp.CompositeCheckpointHandler(handler_registry=_registry(directory))
     try:
         manifest = files.read_json(path / "manifest" / "metadata")
     except InputError as error:
@@ -93,7 +98,7 @@ class Writer:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep, create=False, cleanup_tmp_directories=True, multiprocessing_options=_this_process_only()
         )
-        self._manager = ocp.CheckpointManager(directory, options=options, handler_registry=_registry())
+        self._manager = ocp.CheckpointManager(directory, options=options, handler_registry=_registry(directory))
 
     @contextlib.contextmanager
     def _failures_explained(self) -> Iterator[None]:

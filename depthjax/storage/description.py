@@ -24,6 +24,7 @@ class Description:
     unsupervised_top: float  # the share of rows, from the top, in which training saw almost no truth
     data_digest: str  # of the training frames' names
     environment: dict[str, Any]  # library versions and hardware
+    data_means: dict[str, float] = dataclasses.field(default_factory=dict)  # tell other frames with the same names
 
     @property
     def unit(self) -> str:
@@ -39,7 +40,7 @@ class Description:
         """Reads the stored form."""
         try:
             files.require_version(origin, stored["format_version"], FORMAT_VERSION)
-            values = {field.name: stored[field.name] for field in dataclasses.fields(cls)}
+            values = {field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored}
             values.update(framing=Framing(**stored["framing"]), depth_range=tuple(stored["depth_range"]))
             return cls(**values)
         except (KeyError, TypeError) as error:

@@ -9,17 +9,18 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from depthjax.data import Dataset, Example, Frame, Split, load_example, open_dataset
+from depthjax.data import Dataset, Example, Frame, Split, inspection, load_example, open_dataset
 from depthjax.data.batches import to_row
 from depthjax.data.splits import evenly, named_split, training_and_validation
 from depthjax.errors import InputError, abridge
 from depthjax.framing import Framing
+from depthjax.ops import Camera
 from depthjax.threads import ordered_map
 
 log = logging.getLogger(__name__)
 NO_TRUTH = "none"  # The `data.truth_type` that trains from stereo pairs alone.
 _DISPARITY_RANGE = (0.06, 0.004)  # Shares of the width; they stand in for the depth range where there is no truth.
-_SURVEYED = 32  # frames of each dataset
+_SURVEYED, _COMPARED = 32, 8  # frames of each dataset
 _DEPTH_PER_BASELINE = 25  # Without stereo, the virtual view has about KITTI's proportions.
 
 
@@ -54,7 +55,7 @@ class Part:
             raise InputError(f"{dataset.source}: no training frame has {lack}")
         return cls(dataset, split, truth_type, training, held)
 
-    def report(self, second_view: str | None) -> None:
+    def report(self, second_view: str | None, *, photometric: bool) -> None:
         """Says what was found, and what was not."""
         split = self.split
         views = (
@@ -64,12 +65,15 @@ class Part:
             f"{self.dataset.name}: {len(self.training)} training frames{views}; {len(self.validation)} for validation"
         )
         if split.missing:
-            log.warning(f"{self.dataset.name}: {split.missing} of {split.expected} training frames are missing.")
+            count = f"{split.missing} of {split.expected}"
+            log.warning(f"{self.dataset.name}: {count} training frames are missing. {split.advice}".strip())
         used = {frame.name for frame in (*self.training, *self.validation)}
         if lacking := [frame.name for frame in split.frames if frame.name not in used]:
             log.warning(
                 f"{self.dataset.name}: {len(lacking)} frames have no truth and are left out: {abridge(lacking)}"
             )
+        if photometric and (problem := inspection.stereo_order_problem(self.training)):
+            log.warning(f"{self.dataset.name}: {problem}")
 
 
 def open_parts(config: ConfigDict) -> list[Part]:
@@ -87,6 +91,26 @@ def digest(parts: Sequence[Part]) -> str:
     """Identifies the frames, wherever they are stored."""
     names = [[[frame.name for frame in frames] for frames in (part.training, part.validation)] for part in parts]
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
+
+
+def means(parts: Sequence[Part]) -> dict[str, float]:
+    """Means that change with the cameras, the depth scale or the images. A hash would change with the decoder too."""
+    frames = [frame for part in parts for frame in part.training]
+    sample = [(frame, part.truth_type) for part in parts for frame in evenly(part.training, _COMPARED)]
+    examples = list(ordered_map(lambda pair: load_example(*pair), sample))
+    values = {
+        **{name: [getattr(frame.camera, name) for frame in frames] for name in Camera._fields},
+        "baseline": _baselines(parts),
+        "share of metric frames": [frame.metric for frame in frames],
+        "brightness": [example.image.mean() for example in examples],
+        "depth": [example.depth.mean(dtype=float) for example in examples if example.depth is not None],
+    }
+    return {name: float(np.mean(found)) for name, found in values.items() if found}
+
+
+def _baselines(parts: Sequence[Part]) -> list[float]:
+    poses = (frame.views["right"].pose for part in parts for frame in part.training if "right" in frame.views)
+    return [abs(float(pose.baseline)) for pose in poses if pose]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,8 +143,7 @@ class Survey:
         # Depth of unknown scale says nothing about the range of a model that is metric.
         scaled = [row for row in rows if row.metric] or rows
         depths = [row.depth[row.depth > 0] for row in scaled]
-        stereo = [f.views["right"].pose for part in parts for f in part.training if "right" in f.views]
-        baselines = [abs(pose.baseline) for pose in stereo if pose]
+        baselines = _baselines(parts)
         by_stereo = bool(baselines) and config.loss.photometric > 0
         if not any(depth.size for depth in depths):
             if not by_stereo:

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from depthjax import runtime
 from depthjax.data.batches import stack
-from depthjax.training import checks, corpus
+from depthjax.training import checks, corpus, validation
 from depthjax.training.placement import over_mesh
 from depthjax.training.plan import Plan, describe
 from depthjax.training.state import abstract_state
@@ -65,6 +65,7 @@ def dry_run(config: ConfigDict) -> Cost:
     runtime.enable_compilation_cache()
     runtime.report_idle_gpu()
     plan, unroll = plan_for(config, jax.device_count()), runtime.unrolls_loops()
+    validation.check_frames(plan.parts, config.validation)
     traced = traced_step(plan, Mesh(np.array(jax.devices()), (AXIS,)), unroll=unroll)
     compiled = traced.lower().compile()
     parameters = sum(leaf.size for leaf in jax.tree.leaves(traced.in_avals[0][0].variables["params"]))

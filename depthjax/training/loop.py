@@ -146,7 +146,7 @@ def train(config: ConfigDict, workdir: files.PathLike) -> int:
             log.info(f"{workdir} has finished its {start} steps. Raise --config.num_steps to continue.")
             return start
         for part in parts:
-            part.report(plan.second_view)
+            part.report(plan.second_view, photometric=config.loss.photometric > 0)
         hardware = plan.description.environment
         log.info(f"training from step {start} on {hardware['devices']} x {hardware['device']}; the first step compiles")
         batches = stack.enter_context(contextlib.closing(plan.batches(start)))

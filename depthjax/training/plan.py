@@ -56,6 +56,7 @@ def describe(config: ConfigDict, parts: Sequence[corpus.Part]) -> Description:
         survey.unsupervised_top,
         corpus.digest(parts),
         environment(),
+        corpus.means(parts),
     )
 
 

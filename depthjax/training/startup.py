@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from typing import Any
 
 from etils import epath
@@ -15,6 +16,7 @@ from depthjax.training import checks, corpus, hosts, plan, validation, workdir
 from depthjax.training import state as states
 
 log = logging.getLogger(__name__)
+_SAME_MEAN = 1e-3  # Relative, and far above what another machine's rounding or JPEG decoder changes.
 
 
 def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> Description:
@@ -22,16 +24,23 @@ def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.
     if not any(checkpoints.steps(directory / kind) for kind in (LATEST, BEST)):
         if any((directory / name).exists() for name in (FILE, LOG)):
             Description.of_run(directory)  # Raises if they are another program's, which must not be replaced.
-        validation.check_protocol(parts, config.validation)
+        validation.check_frames(parts, config.validation)
         return plan.describe(config, parts)
     stored = Description.of_run(directory)
     checks.check_same_run(stored.config, config, directory)
-    if stored.data_digest != corpus.digest(parts):
+    now = corpus.means(parts)
+    changes = [
+        f"; their mean {name} was {earlier:.5g}, and is now {now[name]:.5g}"
+        for name, earlier in stored.data_means.items()
+        if not math.isclose(earlier, now.get(name, earlier), rel_tol=_SAME_MEAN)
+    ]
+    if changes or stored.data_digest != corpus.digest(parts):
         raise InputError(
-            f"{directory}: was trained on other frames, from {', '.join(stored.config['data']['sources'])}. Use "
-            "those, or a new --workdir; --config.init_from starts one from these weights."
+            f"{directory}: was trained on other frames, from {', '.join(stored.config['data']['sources'])}"
+            f"{''.join(changes[:3])}. Use those, or a new --workdir; --config.init_from starts one from these weights."
         )
-    return dataclasses.replace(stored, config=config.to_dict(), environment=plan.environment())
+    means = stored.data_means or now
+    return dataclasses.replace(stored, config=config.to_dict(), environment=plan.environment(), data_means=means)
 
 
 def settle(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> plan.Plan:

@@ -1,13 +1,15 @@
 """Scores and pictures during training, from frames held out of the training split."""
 
 import dataclasses
+import functools
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from depthjax import pictures
-from depthjax.data import Split, load_example
+from depthjax.data import Frame, Split, load_example
 from depthjax.data.splits import evenly
 from depthjax.errors import InputError
 from depthjax.evaluation import evaluator, protocols
@@ -15,9 +17,11 @@ from depthjax.evaluation.metrics import NAMES
 from depthjax.inference import DepthModel, internal_pictures
 from depthjax.models import registry
 from depthjax.resizing import resize_image, resize_truth
+from depthjax.threads import ordered_map
 from depthjax.training import hosts
 from depthjax.training.corpus import Part
 
+log = logging.getLogger(__name__)
 _PICTURED = 4
 
 
@@ -26,25 +30,38 @@ def _protocol(part: Part, model: DepthModel, name: str) -> protocols.Protocol:
     return protocol if model.metric and all(f.metric for f in part.validation) else protocol.with_median_scaling()
 
 
+def _scored(part: Part, settings: ConfigDict, required_view: str | None) -> tuple[list[Frame], str]:
+    """The frames to validate on, and their truth type."""
+    # The protocol's own truth where the frames have it, so that a run on scans alone can still validate.
+    own = evaluator.choose_truth(part.dataset, protocols.named(settings.protocol), None)
+    truth_type = own if any(own in frame.truths for frame in part.validation) else part.truth_type
+    usable = [f for f in part.validation if truth_type in f.truths and required_view in (None, *f.views)]
+    return evenly(usable, settings.max_frames), truth_type
+
+
 def _evaluation(part: Part, model: DepthModel, settings: ConfigDict) -> evaluator.Evaluation | None:
     protocol = _protocol(part, model, settings.protocol)
-    # The protocol's own truth where the frames have it, so that a run on scans alone can still validate.
-    own = evaluator.choose_truth(part.dataset, protocol, None)
-    truth_type = own if any(own in frame.truths for frame in part.validation) else part.truth_type
-    usable = [f for f in part.validation if truth_type in f.truths and model.required_view in (None, *f.views)]
-    frames = evenly(usable, settings.max_frames)
+    frames, truth_type = _scored(part, settings, model.required_view)
     return evaluator.of_model(model, part.dataset, Split(frames, len(frames)), protocol, truth_type) if frames else None
 
 
-def check_protocol(parts: Sequence[Part], settings: ConfigDict) -> None:
-    """Raises now if the protocol does not fit the data, and not hours into the run."""
+def check_frames(parts: Sequence[Part], settings: ConfigDict) -> None:
+    """Raises now, and not hours into the run, if a validation frame cannot be read or does not fit the protocol."""
+    protocol = protocols.named(settings.protocol)
     for part in parts:
-        for frame in [frame for frame in part.validation if part.truth_type in frame.truths][:1]:
-            shape = frame.truths[part.truth_type].load().shape
+        frames, truth_type = _scored(part, settings, None)
+        scorable = False
+        for example in ordered_map(functools.partial(load_example, truth_type=truth_type), frames):
+            assert example.depth is not None
             try:
-                protocols.named(settings.protocol).window(shape)
+                scorable |= bool(protocol.valid(example.depth).any())
             except InputError as error:
                 raise InputError(f"{part.dataset.source}: {error}; set --config.validation.protocol=plain") from error
+        if frames and not scorable:
+            log.warning(
+                f"{part.dataset.source}: no validation frame has truth in the range of {protocol.name}, "
+                f"{protocol.statement()['range']}, so none gets a score or can choose --best. Is the depth scale right?"
+            )
 
 
 def validate(model: DepthModel, parts: Sequence[Part], settings: ConfigDict) -> dict[str, float]:

@@ -2,19 +2,26 @@
 
 import collections
 import functools
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection
 from pathlib import Path
+
+import numpy as np
 
 from depthjax import files, images
 from depthjax.data.camera_table import CameraRow, read_cameras
 from depthjax.data.frames import DEPTH, Asset, Dataset, Frame, Split, ViewAsset
 from depthjax.errors import InputError, abridge
 
+_SIZE_TOLERANCE = 0.05  # KITTI's frames differ by 1%.
+
 
 def _loose(name: str) -> str:
-    """A name without what people and spreadsheets change: letter case, an extension, a number's leading zeros."""
+    """A name without what people and spreadsheets change: letter case, an extension, a number's outer zeros."""
     name = name.casefold()
     name = Path(name).stem if Path(name).suffix in images.image_suffixes() else name
+    if re.fullmatch(r"\d+\.\d+", name):
+        return name.strip("0").removesuffix(".")
     return name.lstrip("0") if name.isdigit() else name
 
 
@@ -30,10 +37,10 @@ def _rows_by_image(table: Path, stems: Collection[str]) -> tuple[dict[str, Camer
         candidates = [stem for stem in similar[_loose(name)] if stem not in rows]
         if len(candidates) > 1:
             raise InputError(f"{table}: the name {name!r} could mean any of {abridge(candidates)}")
-        if candidates:
-            matched[candidates[0]] = rows[name]
-        else:
+        if not candidates:
             absent.append(name)
+        elif matched.setdefault(candidates[0], rows[name]) != rows[name]:
+            raise InputError(f"{table}: {name!r} and another row both mean {candidates[0]}, and their values differ")
     if general:
         return {stem: matched.get(stem, general) for stem in stems}, absent
     if lacking := [stem for stem in stems if stem not in matched]:
@@ -41,14 +48,44 @@ def _rows_by_image(table: Path, stems: Collection[str]) -> tuple[dict[str, Camer
     return matched, absent
 
 
+def _beside(folder: Path, suffixes: Collection[str], stems: Collection[str]) -> dict[str, Path]:
+    """The files that go with the left images. None that was meant for one is passed over in silence."""
+    if folder.is_symlink() and not folder.exists():
+        raise InputError(f"{folder}: is a link to {folder.readlink()}, which does not exist")
+    found = files.files_by_stem(folder, suffixes)
+    for path in files.entries(folder):
+        if (stem := files.normal_name(path.stem)) in stems and stem not in found:
+            raise InputError(f"{path}: has a type that is not read here; save it as PNG")
+    if stems and found and not any(stem in stems for stem in found):
+        raise InputError(f"{folder}: no file has the name of a left image; it has {abridge(list(found), 3)}")
+    return found
+
+
+def _same_scale_as(first: Path) -> Callable[[Path], Asset]:
+    """Makes the assets of images that share a row with `first`. Its focal length fits a crop, but no resized copy."""
+    size = functools.cache(lambda: images.read_image(first).shape[:2])
+
+    def load(path: Path) -> np.ndarray:
+        image = images.read_image(path)
+        short, long = np.sort(image.shape[:2]) / np.sort(size())
+        if abs(short / long - 1) < _SIZE_TOLERANCE < abs(long - 1):
+            raise InputError(
+                f"{path}: is {image.shape[1]}x{image.shape[0]} and {first.name} is {size()[1]}x{size()[0]}, but both "
+                "have the camera of the row *; give those of one size their own rows"
+            )
+        return image
+
+    return lambda path: Asset(path, functools.partial(load, path), is_image_file=True)
+
+
 def _split(folder: Path) -> Split:
     table = files.child(folder, "cameras.csv")
-    left, right = (
-        files.files_by_stem(files.child(folder, side), images.image_suffixes()) for side in ("left", "right")
-    )
-    depth = files.files_by_stem(files.child(folder, "depth"), images.DEPTH_SUFFIXES)
+    left = files.files_by_stem(files.child(folder, "left"), images.image_suffixes())
+    right = _beside(files.child(folder, "right"), images.image_suffixes(), left)
+    depth = _beside(files.child(folder, "depth"), images.DEPTH_SUFFIXES, left)
     rows, absent = _rows_by_image(table, left)
     frames = []
+    sharing: dict[int, Callable[[Path], Asset]] = {}  # by the row's identity; only * has several images
     for name, path in left.items():
         row = rows[name]
         truths = {DEPTH: Asset.depth(depth[name], row.depth_scale, (8, 16))} if name in depth else {}
@@ -57,7 +94,12 @@ def _split(folder: Path) -> Split:
             if row.baseline is None:
                 raise InputError(f"{table}: gives no baseline_m for {name}, which has the right view {right[name]}")
             views["right"] = ViewAsset.stereo(Asset.image(right[name]), row.baseline)
-        frames.append(Frame(name, row.scene, row.camera, Asset.image(path), truths, views, row.metric))
+        image = Asset.image(path)
+        if id(row) in sharing:
+            image = sharing[id(row)](path)
+        elif row.metric:  # Without metres, the focal length hardly matters.
+            sharing[id(row)] = _same_scale_as(path)
+        frames.append(Frame(name, row.scene, row.camera, image, truths, views, row.metric))
     absent = sorted({*absent, *depth.keys() - left.keys()})
     advice = f"{folder / 'left'} has no image for {abridge(absent)}." if absent else ""
     return Split(frames, len(frames) + len(absent), advice)
