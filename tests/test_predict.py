@@ -258,6 +258,17 @@ def test_a_record_describes_only_what_its_prediction_wrote(predict, tmp_path):
     assert sorted(path.name for path in (tmp_path / "o").iterdir()) == ["a.json", "a.npy", "a.png"]
 
 
+def test_a_record_without_digests_does_not_cover_a_later_file(model, tmp_path, monkeypatch):
+    photo = save_image(tmp_path / "a.jpg", IMAGE)
+    (outcome,) = predict_files(model, photo, tmp_path, formats="png")
+    (tmp_path / "a.json").write_text(json.dumps({k: v for k, v in outcome.record.items() if k != "sha256"}))
+    monkeypatch.setattr("depthjax.inference.records._SAME_PREDICTION_S", 0)
+    time.sleep(0.02)  # File times have a coarse clock.
+    original = save_image(tmp_path / "a.png", IMAGE).read_bytes()
+    assert [predict_files(model, photo, tmp_path, formats=kind)[0].stem for kind in ("npy", "png")] == ["a", "a-2"]
+    assert (tmp_path / "a.png").read_bytes() == original
+
+
 def test_an_output_that_cannot_be_made_is_named_and_the_rest_finish(predict, tmp_path):
     wide = save_image(tmp_path / "in/a.png", np.zeros((1, 66000, 3), np.uint8))
     save_image(tmp_path / "in/b.png", IMAGE)
@@ -265,7 +276,7 @@ def test_an_output_that_cannot_be_made_is_named_and_the_rest_finish(predict, tmp
     printed = predict(wide.parent, status=2)
     assert "a.png: a preview can be at most" in printed
     assert "c.HEIC cannot be read" in printed
-    assert (tmp_path / "o/b.preview.jpg").exists()
+    assert sorted(path.name for path in (tmp_path / "o").iterdir()) == ["b.json", "b.npy", "b.preview.jpg"]
 
 
 @pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK"])
@@ -321,6 +332,7 @@ def test_preparing_weights_once_changes_no_prediction(runs, name):
     plain, folded = depth(exact, exact.variables), serving.folded(exact.variables)
     assert not any(path[-2] in NORMS.values() for path in folded if len(path) > 1)
     assert_allclose(depth(exact, {"params": traverse_util.unflatten_dict(folded)}), plain, rtol=1e-4)
+    jax.eval_shape(half.predict_on_device, example.image[None])  # The first use is traced.
     rounded = half.network_maps(example.image, example.camera)[0]
     assert 0 < np.abs(rounded / plain - 1).mean() < 0.01
     # XLA may skip a rounding that happens inside the program.

@@ -1,3 +1,6 @@
+import itertools
+import struct
+import types
 from fractions import Fraction
 
 import av
@@ -6,18 +9,18 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from depthjax import InputError, pictures
-from depthjax.inference import video
-from tests.helpers import record, scene, truncate
+from depthjax.inference import predict_files, video
+from tests.helpers import record, save_image, scene, truncate
 
 IMAGE = scene(source="synthetic:size=48x144").image
 FRAMES = [np.roll(IMAGE, 7 * index, 1) // (index % 3 + 1) for index in range(20)]
 
 
-def write_video(path, frames, *, tenths=None, sound_s=0, **display):
+def write_video(path, frames, *, tenths=None, sound_s=0, coding=(("qp", "0"),), **display):
     options = {"movflags": "faststart"} if path.suffix.lower() in (".mp4", ".mov") else {}
     with av.open(str(path), "w", options=options) as container:
-        stream = container.add_stream("libx264", 10, {"qp": "0"})
-        stream.height, stream.width = frames[0].shape[:2]
+        stream = container.add_stream("libx264", 10, dict(coding))
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         stream.set_display_rotation(display.pop("rotation", 0), **display)
         sound = sound_s and container.add_stream("pcm_s16le", 8000, layout="mono")
         for pixels, time in zip(frames, tenths or range(len(frames)), strict=True):
@@ -92,3 +95,84 @@ def test_a_preview_that_fails_leaves_the_earlier_one(tmp_path):
     with pytest.raises(InputError, match=r"a\.mp4: cannot write: No space"):
         write_then_fail()
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [original]
+
+
+def read(path):
+    reader = video.Reader(path)
+    return len(list(reader)), reader.fault
+
+
+def test_an_edit_list_is_no_truncation_and_one_lost_frame_is(tmp_path):
+    content = bytearray(write_video(tmp_path / "a.mp4", FRAMES, coding={"g": "4"}).read_bytes())
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        (tmp_path / "cut.mp4").write_bytes(content[: max(packet.pos or 0 for packet in container.demux())])
+    assert read(tmp_path / "cut.mp4") == (19, "is truncated: it has 19 of 20 frames")
+    struct.pack_into(">I", content, content.index(b"elst") + 12, 500)  # The one edit's length, in milliseconds.
+    (tmp_path / "a.mp4").write_bytes(content)
+    assert read(tmp_path / "a.mp4") == (5, "")
+
+
+def test_a_long_packet_of_another_stream_does_not_hide_a_truncation(tmp_path):
+    path = write_video(tmp_path / "a.mkv", FRAMES, sound_s=2)
+    with av.open(str(path)) as container:
+        positions = [packet.pos for packet in container.demux() if packet.size]
+    path.write_bytes(path.read_bytes()[: positions[11]])
+    assert read(path) == (10, "is truncated: it has 1.0 of 2.0 seconds")
+
+
+def test_reordered_frames_in_avi_are_evenly_timed(tmp_path):
+    reader = video.Reader(write_video(tmp_path / "a.avi", FRAMES, coding={"x264-params": "b-adapt=0:scenecut=0"}))
+    assert len(list(reader)) == 20
+    assert_allclose(reader.times, np.arange(20) / 10, atol=1e-6)
+
+
+def test_a_stream_whose_size_changes_keeps_its_first(tmp_path):
+    parts = (write_video(tmp_path / "a.mts", [f[::step, ::step] for f in FRAMES], coding={}) for step in (1, 2))
+    (tmp_path / "joined.mts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    shapes = [frame.shape for frame in video.Reader(tmp_path / "joined.mts")]
+    assert (len(shapes), len(set(shapes))) == (40, 1)
+
+
+def test_every_frame_arrives_when_pyav_fails_to_flush(tmp_path):
+    reader = video.Reader(write_video(tmp_path / "a.mts", FRAMES, coding={}))
+    container = reader._container
+
+    def demux():
+        yield from (packet for packet in container.demux() if packet.size)
+        raise IndexError
+
+    reader._container = types.SimpleNamespace(demux=demux, format=container.format)
+    assert (len(list(reader)), reader.fault) == (20, "")
+
+
+def test_only_a_videos_own_unchanged_frames_are_replaced(model, tmp_path):
+    def run(*others, formats="png"):
+        return predict_files(model, [tmp_path / "a.mp4", *others], tmp_path / "o", formats=formats)[-1]
+
+    folder = tmp_path / "o/a.frames"
+    write_video(tmp_path / "a.mp4", FRAMES[:3])
+    run(formats="npy,png")
+    (folder / "notes.txt").write_text("mine")
+    write_video(tmp_path / "a.mp4", FRAMES[:2])
+    assert run().record["earlier_outputs"] == ["a.frames/*.npy"]
+    assert [path.name for path in sorted(folder.glob("*[gt]"))] == ["000000.png", "000001.png", "notes.txt"]
+    assert len(list(folder.glob("*.npy"))) == 3
+    assert run(folder / "000001.png").stem == "a-2"
+    mine = [save_image(tmp_path / f"o/a-2.frames/{name}.png", IMAGE) for name in ("000001", "202601")]
+    original = mine[0].read_bytes()
+    assert run().stem == run().stem == "a-3"
+    assert [path.read_bytes() for path in mine] == [original] * 2
+
+
+def test_a_stopped_video_leaves_the_earlier_outputs_as_they_were(model, tmp_path, monkeypatch):
+    def frames_then_stop(self):
+        yield from itertools.islice(frames(self), 12)
+        raise KeyboardInterrupt
+
+    contents = lambda: {path: path.is_file() and path.read_bytes() for path in (tmp_path / "o").rglob("*")}
+    predict_files(model, write_video(tmp_path / "a.mp4", FRAMES), tmp_path / "o")
+    before, frames = contents(), video.Reader.__iter__
+    monkeypatch.setattr(video.Reader, "__iter__", frames_then_stop)
+    with pytest.raises(KeyboardInterrupt):
+        predict_files(model, tmp_path / "a.mp4", tmp_path / "o", fov_deg=50)
+    assert contents() == before

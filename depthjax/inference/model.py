@@ -76,7 +76,7 @@ class DepthModel:
     @property
     def served_weights(self) -> Any:
         """`variables` in the form that the compiled networks take, prepared at first use."""
-        with _PREPARING:
+        with _PREPARING, jax.ensure_compile_time_eval():  # A first use under jit must not keep its tracers.
             return self._prepared
 
     @property

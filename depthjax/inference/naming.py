@@ -1,7 +1,5 @@
 """Which files are inputs, and a name for each one's outputs that overwrites nothing but its own earlier outputs."""
 
-import contextlib
-import hashlib
 import itertools
 import logging
 import os
@@ -11,19 +9,13 @@ from typing import NamedTuple
 
 from depthjax import files, images
 from depthjax.errors import InputError, abridge
+from depthjax.inference import records
+from depthjax.inference.records import ENDINGS, RECORD, VIDEO_FRAMES, VIDEO_PREVIEW, Record
+from depthjax.threads import ordered_map
 
 log = logging.getLogger(__name__)
-Digests = dict[str, str | None]  # by name; None where a record cannot tell, as that of an unfinished prediction
 _CAMERA_SUFFIXES = frozenset({".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"})
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts"})
-ENDINGS = {
-    "npy": ".npy",
-    "png": ".png",
-    "preview": ".preview.jpg",
-    "ply": ".ply",
-    "uncertainty": files.UNCERTAINTY_ENDING,
-}
-VIDEO_PREVIEW, VIDEO_FRAMES, RECORD = ".preview.mp4", ".frames", ".json"
 
 
 def is_video(path: Path) -> bool:
@@ -35,35 +27,12 @@ class Claim(NamedTuple):
     """The stem of an input's outputs, and its earlier outputs under that stem."""
 
     stem: str
-    earlier: Digests
-
-
-def digest(path: Path) -> str | None:
-    """A file's SHA-256. A directory has none."""
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _record(directory: Path, stem: str) -> tuple[str | None, Digests]:
-    """The input whose outputs have this stem, and those outputs, if an earlier prediction left a record."""
-    with contextlib.suppress(InputError, KeyError, TypeError, AttributeError):
-        record = files.read_json(directory / f"{stem}{RECORD}")
-        names = [*record["outputs"], *record.get("earlier_outputs", ())]
-        return str(record["input"]), {str(name): record.get("sha256", {}).get(name) for name in names}
-    return None, {}
-
-
-def _is_unchanged(path: Path, outputs: Digests) -> bool:
-    """Whether `path` is one of `outputs`, and not a file that the user has since given its name."""
-    return path.name in outputs and path.exists() and outputs[path.name] in (None, digest(path))
+    earlier: records.Digests
 
 
 def _is_output(path: Path) -> bool:
-    return any(
-        _is_unchanged(path, _record(path.parent, stem)[1]) for stem in {path.stem.removesuffix(".preview"), path.stem}
-    )
+    found = (Record.read(path.parent, stem) for stem in {path.stem.removesuffix(".preview"), path.stem})
+    return any(record and record.own_digest(path.name) for record in found)
 
 
 def _expand(path: Path) -> Iterator[Path]:
@@ -95,25 +64,33 @@ def output_names(path: Path, stem: str, formats: Collection[str]) -> list[str]:
     return sorted({stem + (VIDEO_PREVIEW if kind == "preview" else VIDEO_FRAMES) for kind in formats})
 
 
-def _earlier_claims(inputs: Sequence[Path], out: Path) -> dict[str | None, Claim]:
-    """What each input was given before, by its resolved path."""
+def _earlier_records(inputs: Sequence[Path], out: Path) -> dict[str, Record]:
+    """By the input's resolved path. An input that has moved on to a higher number has its latest."""
     wanted = {path.stem for path in inputs}
-    stems = (path.stem for path in out.glob(f"*{RECORD}"))
-    records = {stem: _record(out, stem) for stem in stems if {stem, stem.rpartition("-")[0]} & wanted}
-    return {owner: Claim(stem, outputs) for stem, (owner, outputs) in sorted(records.items())}
+    stems = sorted((path.stem for path in out.glob(f"*{RECORD}")), key=lambda stem: (len(stem), stem))
+    found = (Record.read(out, stem) for stem in stems if {stem, stem.rpartition("-")[0]} & wanted)
+    return {record.source: record for record in found if record}
+
+
+def _claim_again(record: Record) -> tuple[Claim, Collection[str]]:
+    """An earlier stem, and the entries that hold none of the user's files under an output's name."""
+    names = records.names_on_disk(record.path.parent, record.path.stem)
+    own = {name: value for name, value in zip(names, ordered_map(record.own_digest, names), strict=True) if value}
+    others = {records.entry_of(name) for name in names if name not in own}
+    return Claim(record.path.stem, own), {record.path.name, *record.entries - others}
 
 
 def claim_stems(inputs: Sequence[Path], out: Path, formats: Collection[str]) -> list[Claim]:
     """For each input, the stem that it had before, else its own if that is free, else that with -2, -3, ..."""
-    existing, earlier = {_key(path.name) for path in out.iterdir()}, _earlier_claims(inputs, out)
-    taken = {_key(path.resolve().name) for path in inputs if path.resolve().parent == out.resolve()}
+    existing, earlier = {_key(path.name) for path in out.iterdir()}, _earlier_records(inputs, out)
+    root = out.resolve()
+    taken = {_key(path.relative_to(root).parts[0]) for path in map(Path.resolve, inputs) if root in path.parents}
     numbers: dict[str, Iterator[int]] = {}  # Kept per stem, or many inputs with one name would take quadratic time.
 
     def candidates(path: Path) -> Iterator[tuple[Claim, Collection[str]]]:
         """Each with the names that it may replace."""
-        if claim := earlier.get(str(path.resolve())):
-            own = {name: value for name, value in claim.earlier.items() if _is_unchanged(out / name, claim.earlier)}
-            yield Claim(claim.stem, own), (claim.stem + RECORD, *own)
+        if record := earlier.get(str(path.resolve())):
+            yield _claim_again(record)
         for number in numbers.setdefault(_key(path.stem), itertools.count(1)):
             yield Claim(path.stem if number == 1 else f"{path.stem}-{number}", {}), ()
 

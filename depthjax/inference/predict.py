@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from depthjax import files
 from depthjax.errors import InputError, about, abridge, require_choice
-from depthjax.inference import naming
+from depthjax.inference import naming, records
 from depthjax.inference.focal import Focal
 from depthjax.inference.model import DepthModel, decode
 from depthjax.inference.outputs import Prediction
@@ -26,7 +26,6 @@ from depthjax.ops import Camera
 from depthjax.threads import WORKERS, ordered_map
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1  # of the JSON record
 _MOST_WORKERS = min(WORKERS, 8)  # Each holds several full-size arrays.
 
 
@@ -71,21 +70,12 @@ class _Job:
         filters = description.unsupervised_top, uncertainty, self.max_uncertainty
         return Prediction(pixels, depth, camera, unit, (near, far), *filters), scale
 
-    def begin(
-        self, path: Path, claim: naming.Claim, pixels: np.ndarray, exif: float | None
-    ) -> tuple[Prediction, Focal, dict[str, Any]]:
-        """Predicts an input's first frame, and writes its record, which claims the outputs' names."""
-        outputs = naming.output_names(path, claim.stem, self.formats)
-        kept = {name: value for name, value in claim.earlier.items() if name not in outputs}
+    def begin(self, path: Path, pixels: np.ndarray, exif: float | None) -> tuple[Prediction, Focal, dict[str, Any]]:
+        """Predicts an input's first frame, and gives the facts for its record."""
         with about(path):
             focal = self.model.focal(pixels.shape[:2], self.focal_px, self.fov_deg, exif)
             prediction, scale = self.predict(pixels, focal, None)
-        record = {
-            "format_version": FORMAT_VERSION,
-            "input": str(path.resolve()),
-            "outputs": sorted(outputs),
-            "earlier_outputs": sorted(kept),
-            "sha256": kept,
+        facts = {
             "units": "metres" if prediction.unit == "m" else "relative",
             "quantity": "camera z",
             "height": pixels.shape[0],
@@ -97,67 +87,62 @@ class _Job:
             "preview_range": prediction.colour_range,
         }
         if self.max_uncertainty is not None:
-            record["max_uncertainty"] = self.max_uncertainty
+            facts["max_uncertainty"] = self.max_uncertainty
         if "png" in self.formats:
-            record |= {"png_scale": self.png_scale, "png_saturated_pixels": prediction.beyond_png(self.png_scale)}
-        files.write_json(self.out / (claim.stem + naming.RECORD), record)
-        return prediction, focal, record
-
-    def finish(self, stem: str, record: dict[str, Any]) -> dict[str, Any]:
-        """Completes the record with what tells its outputs from any file that later takes their names."""
-        record["sha256"] |= {name: naming.digest(self.out / name) for name in record["outputs"]}
-        files.write_json(self.out / (stem + naming.RECORD), record)
-        return record
+            facts |= {"png_scale": self.png_scale, "png_saturated_pixels": prediction.beyond_png(self.png_scale)}
+        return prediction, focal, facts
 
     def write(self, source: Path, prediction: Prediction, base: Path, formats: Sequence[str]) -> None:
         with about(source):
             for kind in formats:
-                files.write_whole(f"{base}{naming.ENDINGS[kind]}", prediction.encode(kind, self.png_scale))
+                files.write_whole(f"{base}{records.ENDINGS[kind]}", prediction.encode(kind, self.png_scale))
 
-    def image(self, path: Path, claim: naming.Claim) -> dict[str, Any]:
-        prediction, _, record = self.begin(path, claim, *decode(path))
-        self.write(path, prediction, self.out / claim.stem, self.formats)
-        return self.finish(claim.stem, record)
+    def image(self, path: Path, base: Path) -> tuple[dict[str, Any], str]:
+        prediction, _, facts = self.begin(path, *decode(path))
+        self.write(path, prediction, base, self.formats)
+        return facts, ""
 
-    def video(self, path: Path, claim: naming.Claim) -> dict[str, Any]:
+    def video(self, path: Path, base: Path) -> tuple[dict[str, Any], str]:
+        """Writes outputs whose names start with `base`. Gives the record's facts, and why the frames ended early."""
         from depthjax.inference import video
 
-        folder, kinds = self.out / (claim.stem + naming.VIDEO_FRAMES), [k for k in self.formats if k != "preview"]
+        folder, kinds = Path(f"{base}{records.VIDEO_FRAMES}"), [kind for kind in self.formats if kind != "preview"]
         with contextlib.ExitStack() as stack:
             reader = stack.enter_context(contextlib.closing(video.Reader(path)))
             frames = iter(reader)
             if (first := next(frames, None)) is None:
                 raise InputError(f"{path}: {reader.fault or 'has no frame that can be decoded'}")
-            _, focal, record = self.begin(path, claim, first, None)
-            for kind in kinds:  # The video may be shorter than it was.
-                for earlier in folder.glob("[0-9]" * 6 + naming.ENDINGS[kind]):
-                    earlier.unlink()
+            _, focal, facts = self.begin(path, first, None)
             if "preview" in self.formats:
-                append = stack.enter_context(video.writer(self.out / (claim.stem + naming.VIDEO_PREVIEW), reader.rate))
+                append = stack.enter_context(video.writer(Path(f"{base}{records.VIDEO_PREVIEW}"), reader.rate))
 
             def one(item: tuple[int, np.ndarray]) -> tuple[np.ndarray | None, int]:
-                prediction, _ = self.predict(item[1], focal, record["scale"])
+                with about(path):
+                    prediction, _ = self.predict(item[1], focal, facts["scale"])
                 self.write(path, prediction, folder / f"{item[0]:06d}", kinds)
                 saturated = prediction.beyond_png(self.png_scale) if "png" in self.formats else 0
                 return prediction.preview() if "preview" in self.formats else None, saturated
 
             done, total = ordered_map(one, enumerate(itertools.chain([first], frames)), _MOST_WORKERS), 0
+            stack.callback(done.close)  # Or after a failure its threads would go on writing.
             progress = tqdm(done, path.name, reader.length, leave=False, unit="frame", disable=None)
             for index, (picture, saturated) in enumerate(progress):
                 total += saturated
                 if picture is not None:
                     append(picture, reader.times[index])
-        record |= {"frames": len(reader.times), "frames_per_second": float(reader.rate)}
-        record |= {"png_saturated_pixels": total} if "png" in self.formats else {}
-        record = self.finish(claim.stem, record | {"frame_times_s": [round(time, 6) for time in reader.times]})
-        if reader.fault:
-            raise InputError(f"{path}: {reader.fault}. Its outputs hold the first {len(reader.times)} frames")
-        return record
+        facts |= {"frames": len(reader.times), "frames_per_second": float(reader.rate)}
+        facts |= {"png_saturated_pixels": total} if "png" in self.formats else {}
+        return facts | {"frame_times_s": [round(time, 6) for time in reader.times]}, reader.fault
 
     def run(self, item: tuple[Path, naming.Claim]) -> Outcome:
         path, claim = item
         try:
-            return Outcome(path, claim.stem, (self.video if naming.is_video(path) else self.image)(path, claim))
+            with records.staging(self.out, path) as staged:
+                facts, fault = (self.video if naming.is_video(path) else self.image)(path, staged / claim.stem)
+                record = records.publish(staged, claim.stem, path, facts, claim.earlier)
+            if fault:
+                raise InputError(f"{path}: {fault}. Its outputs hold the first {facts['frames']} frames")
+            return Outcome(path, claim.stem, record)
         except InputError as error:
             return Outcome(path, claim.stem, error=str(error))
 
@@ -182,7 +167,7 @@ def predict_files(
     model.require_single_image()
     formats = [kind.strip().lower() for kind in (formats.split(",") if isinstance(formats, str) else formats)]
     for kind in formats:
-        require_choice("the format", kind, naming.ENDINGS)
+        require_choice("the format", kind, records.ENDINGS)
     if not 0 < png_scale < math.inf:
         raise InputError(f"the PNG scale is {png_scale}; it should be above zero")
     if max_uncertainty is not None and not (0 < max_uncertainty < math.inf and "ply" in formats):

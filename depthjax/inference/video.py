@@ -1,7 +1,9 @@
 """Reading and writing video one frame at a time."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -41,48 +43,65 @@ class Reader:
             self.close()
             raise InputError(f"{path}: has no video stream")
         self._stream = self._container.streams.video[0]
-        self.rate = self._stream.average_rate or Fraction(25)
+        rate = self._stream.average_rate or Fraction(25)
+        self.rate = Fraction(rate.numerator, rate.denominator)
         self.length = self._stream.frames or None
         self.times: list[float] = []  # of the frames read so far, in seconds from the first
         self.fault = ""  # why the frames ended early
 
+    def _packets(self) -> Iterator[av.Packet]:
+        # If a stream began mid-file, PyAV can raise this after the last packet, as it flushes one that it never listed.
+        with contextlib.suppress(IndexError):
+            yield from self._container.demux()
+
     def _decoded(self) -> Iterator[av.VideoFrame]:
-        stream, packets, end = self._stream, 0, 0.0
+        stream, count = self._stream, 0
+        ends: dict[int, float] = collections.defaultdict(float)  # seconds, by stream
         try:
-            for packet in self._container.demux():  # Every stream, as the stated length may be the sound's.
-                end = max(
-                    end, float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0))
-                )
-                if packet.stream is stream:
-                    packets += bool(packet.size)
+            for packet in self._packets():
+                end = ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0)
+                ends[packet.stream_index] = max(ends[packet.stream_index], float(end))
+                if packet.stream_index == stream.index and packet.size:
+                    count += 1
                     yield from stream.decode(packet)
+            yield from stream.decode(None)
         except av.FFmpegError as error:
             self.fault = f"is damaged: {error.strerror}"
             return
-        # AVI counts dropped frames in its length, and Matroska counts none, so those two are judged by their time.
         kind = self._container.format.name
-        lengths = {
-            "avi": stream.frames * (stream.time_base or 0),
-            "matroska,webm": (self._container.duration or 0) / av.time_base,
-        }
-        if kind in lengths and end < lengths[kind] - _SLACK_S - 1 / self.rate:
-            self.fault = f"is truncated: it has {end:.1f} of {float(lengths[kind]):.1f} seconds"
-        elif kind not in lengths and packets < stream.frames:
-            self.fault = f"is truncated: it has {packets} of {stream.frames} frames"
+        if kind in ("avi", "matroska,webm"):  # AVI counts dropped frames in its length, and Matroska counts none.
+            found, stated = self._seconds(ends)
+            if found < stated - _SLACK_S - 1 / self.rate:
+                self.fault = f"is truncated: it has {found:.1f} of {stated:.1f} seconds"
+        elif stream.frames and count < len(stream.index_entries):  # Unlike `frames`, the index follows an edit list.
+            self.fault = f"is truncated: it has {count} of {len(stream.index_entries)} frames"
+
+    def _seconds(self, ends: Mapping[int, float]) -> tuple[float, float]:
+        """The length that was read of an AVI or Matroska file, and the one that it states."""
+        stream, whole = self._stream, (self._container.duration or 0) / av.time_base
+        if self._container.format.name == "avi":
+            return ends[stream.index], float(stream.frames * (stream.time_base or 0))
+        if own := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+            return ends[stream.index], min(whole, 3600 * int(own[1]) + 60 * int(own[2]) + float(own[3]))
+        return max(ends.values(), default=0), whole  # That may be the length of the sound, or of the subtitles.
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        stream = self._stream
-        images.require_size(self._path, stream.height, stream.width)
-        width = round(stream.width * (stream.sample_aspect_ratio or 1))
-        images.require_size(self._path, stream.height, width)
+        stream, codec = self._stream, self._stream.codec_context
+        height = codec.height  # Read once, as the codec's follows a stream whose size changes.
+        images.require_size(self._path, height, codec.width)
+        width = round(codec.width * float(stream.sample_aspect_ratio or 1))
+        images.require_size(self._path, height, width)
         for frame in self._decoded():
+            # AVI has no presentation times, and FFmpeg's guesses are out of order where frames are.
+            ticks = frame.dts if self._container.format.name == "avi" else frame.pts
+            stamp = float((ticks or 0) * (stream.time_base or 0))
             if not self.times:
-                upright, start = _upright(frame), frame.time or 0
-            time = (frame.time or 0) - start
+                upright, start = _upright(frame), stamp
+            time = stamp - start
             if self.times and time < self.times[-1] + 2 * _TICK:  # Times can be absent, or start again.
                 time = self.times[-1] + float(1 / self.rate)
             self.times.append(time)
-            yield upright(frame.to_ndarray(width=width, height=stream.height, format="rgb24"))
+            yield upright(frame.to_ndarray(width=width, height=height, format="rgb24"))
 
     def close(self) -> None:
         """Releases the file."""
@@ -97,7 +116,7 @@ def writer(path: Path, rate: Fraction) -> Iterator[Callable[[np.ndarray, float],
         # Chroma subsampling needs even sides.
         picture = np.pad(picture, [(0, picture.shape[0] % 2), (0, picture.shape[1] % 2), (0, 0)], mode="edge")
         if not stream.codec_context.is_open:
-            stream.height, stream.width = picture.shape[:2]
+            stream.codec_context.height, stream.codec_context.width = picture.shape[:2]
         frame = av.VideoFrame.from_ndarray(picture, "rgb24")
         frame.pts, frame.time_base = round(time / _TICK), _TICK
         container.mux(stream.encode(frame))
