@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import difflib
+import math
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from depthjax.models.ablations import ABLATIONS
 _PACKAGE = Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _NOT_FOR_TRAINING = (*registry.SUPPLIED, "refinements")
+_MODEL = ("model", "model.name")
 
 
 def names() -> list[str]:
@@ -45,15 +47,28 @@ def load(name_or_file: str) -> ConfigDict:
 def model_config(name: str) -> ConfigDict:
     """The `model` section for "V2Depth", "PMPNet", or your own "package.module:Class" or "file.py:Class".
 
-    It has every field of the module, so a stored run does not depend on later defaults. Those that the training
-    data should decide are None.
+    It has every field of the module that is plain data, so a stored run does not depend on later defaults. Those that
+    the training data should decide are None.
     """
     fields = [field for field in dataclasses.fields(registry.model_class(name)) if field.name not in _NOT_FOR_TRAINING]
-    values = {
-        field.name: None if field.name in registry.FROM_DATA or field.default is dataclasses.MISSING else field.default
-        for field in fields
-    }
-    return ConfigDict({"name": name, **values})
+    defaults = {field.name: _default(field) for field in fields}
+    return ConfigDict({"name": name, **{key: value for key, value in defaults.items() if is_plain(value)}})
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return None if field.name in registry.FROM_DATA or value is dataclasses.MISSING else registry.frozen(value)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether JSON can hold a setting, as a stored run must."""
+    if isinstance(value, tuple):
+        return all(map(is_plain, value))
+    return math.isfinite(value) if isinstance(value, float) else isinstance(value, str | int | None)
+
+
+def _model_first(changes: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return sorted(changes.items(), key=lambda change: change[0] not in _MODEL)
 
 
 def flatten(config: Mapping[str, Any] | ConfigDict) -> dict[str, Any]:
@@ -73,11 +88,11 @@ def require_key(key: str, known: Mapping[str, Any]) -> None:
 def update(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     """Sets dotted keys in place, in order.
 
-    Two keys stand for several settings: "model" replaces that section with `model_config`'s, and "ablation" applies a
-    row of the model's paper.
+    Two keys stand for several settings: "model" replaces that section with `model_config`'s, before any other change,
+    and "ablation" applies a row of the model's paper.
     """
-    for key, value in changes.items():
-        if key in ("model", "model.name"):
+    for key, value in _model_first(changes):
+        if key in _MODEL:
             with config.unlocked():
                 config.model = model_config(value).lock()
             continue
@@ -102,7 +117,7 @@ def derive(base: str, changes: Mapping[str, Any]) -> ConfigDict:
 
 def update_from_text(config: ConfigDict, changes: Mapping[str, str]) -> ConfigDict:
     """`update` with values as they are typed on a command line."""
-    for key, text in changes.items():
+    for key, text in _model_first(changes):
         old = flatten(config).get(key, "")
         try:
             value = text if isinstance(old, str) else ast.literal_eval(text.capitalize() if text.isalpha() else text)

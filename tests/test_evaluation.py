@@ -11,10 +11,12 @@ from numpy.testing import assert_allclose
 
 from depthjax import InputError, images
 from depthjax.evaluation import PROTOCOLS, Result, compare, evaluate, score
+from depthjax.evaluation.api import plan
 from depthjax.evaluation.breakdown import near_edges
 from depthjax.evaluation.metrics import NAMES
 from depthjax.evaluation.results import FrameScore, bootstrap_interval
-from tests.helpers import SCENES, save_image, scene, write_folder
+from depthjax.training.corpus import open_parts
+from tests.helpers import SCENES, micro, save_image, scene, write_folder
 
 KITTI = (375, 1242)
 
@@ -206,6 +208,29 @@ def test_saved_predictions_are_paired_by_stem(cli, tmp_path, saved_predictions):
 def test_bad_saved_predictions_are_named(cli, tmp_path, saved_predictions, spoil, message):
     spoil(tmp_path / "saved")
     assert message in cli(*saved_predictions, "--depth-scale", 256, status=2)
+
+
+def test_options_that_cannot_apply_and_outputs_that_would_replace_data_are_refused(cli, tmp_path, saved_predictions):
+    for options, message in (
+        (("--split", "train"), "--truth is scored as it is"),
+        (("--iterations", 0), "go with --model"),
+        (("--json", tmp_path / "r", "--report", tmp_path / "r"), "a file each"),
+        (("--json", tmp_path / "saved/b.npy"), "named like a depth map"),
+    ):
+        assert message in cli(*saved_predictions, "--depth-scale", 256, *options, status=2)
+
+
+def test_validation_is_what_the_models_own_run_held_out(model):
+    def scored(**data):
+        settings = micro(changes={f"data.{key}": value for key, value in data.items()})
+        trained = dataclasses.replace(model, description=dataclasses.replace(model.description, config=settings))
+        return [case.name for case in plan(trained, SCENES, split="validation").cases], open_parts(settings)[0]
+
+    for split in ("train", "train:12"):
+        names, part = scored(split=split)
+        assert names == [frame.name for frame in part.validation] != []
+    with pytest.raises(InputError, match="held out no validation frames"):
+        scored(validation=False)
 
 
 def test_saved_predictions_cannot_stand_for_two_frames_of_one_name(tmp_path):

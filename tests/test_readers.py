@@ -79,6 +79,26 @@ def test_pinned_checksums_are_those_of_the_published_lists(official):
         assert (hashlib.sha256(content).hexdigest(), len(content)) == (published.sha256, published.size)
 
 
+def test_a_list_is_the_published_one_however_it_was_saved_and_only_with_all_its_frames(official, tmp_path):
+    (tmp_path / "nyu/inner/sync").mkdir(parents=True)
+    for source, lists, folder in ((f"kitti:{official / 'kitti'}", kitti, tmp_path), (f"nyu:{tmp_path}", bts, None)):
+        for split, published in lists.LISTS.items():
+            lines = next(official.rglob(published.name)).read_text().splitlines()
+            for kept, own in ((lines[::-1], False), (lines[1:], True)):
+                (tmp_path / published.name).write_text("\r\n".join(kept))
+                assert open_dataset(source, folder).splits[split]().own_list == own
+    indices = scipy.io.loadmat(official / "nyu/splits.mat")["testNdxs"].ravel().astype(int) - 1
+    assert (labelled.SPLITS.differs(indices), labelled.SPLITS.differs(indices[1:])) == (False, True)
+
+
+@pytest.mark.parametrize("outer", ["Test134_and_Train400", "Test134", "Train400"])
+def test_make3d_is_split_by_the_innermost_archive(tmp_path, outer):
+    for folder, name in (("Train400Img", "a"), ("Test134/images", "b")):
+        save_image(tmp_path / outer / folder / f"img-{name}.jpg", NYU_IMAGE)
+    dataset = open_dataset(f"make3d:{tmp_path / outer}")
+    assert [[frame.name for frame in dataset.split(name).frames] for name in ("train", "test")] == [["a"], ["b"]]
+
+
 def test_kitti_stereo_depth_is_focal_times_baseline_over_disparity(official):
     example = first(f"kitti_stereo:{official / 'kitti/stereo2015'}", "train")
     disparity = depthjax.images.read_depth(official / "kitti/stereo2015/training/disp_occ_0/000002_10.png", 256)
@@ -147,6 +167,7 @@ def test_partial_downloads_prepare_train_and_evaluate(
     )
     assert direct == stored
     assert (len(direct.frames), direct.missing) == (scored, missing)
+    assert ("not by the published list" in str(direct)) == (folder == "nyu/bts")
     assert (f"{missing} of the split are missing" in str(direct)) == bool(missing)
 
 
@@ -244,7 +265,7 @@ def test_split_lists_download_once_and_only_with_the_right_checksum(tmp_path, mo
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url, checksum = f"http://127.0.0.1:{server.server_port}", hashlib.sha256(b"a/b").hexdigest()
         locate = lambda name, split_dir=None: PublishedList(f"{url}/{name}", checksum, 3).locate(
-            tmp_path / "source", split_dir
+            split_dir, tmp_path / "source"
         )
         try:
             assert locate("good.txt").read_bytes() == b"a/b"

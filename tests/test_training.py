@@ -6,14 +6,19 @@ import logging
 import os
 import shutil
 import signal
+from collections.abc import Callable
+from typing import Any
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import depthjax
 from depthjax import InputError, config, files, runtime
+from depthjax.models import DepthOutput
 from depthjax.storage import checkpoints
 from depthjax.training import loop, train
 from depthjax.training.plan import Plan
@@ -243,6 +248,10 @@ def test_nothing_compiles_after_the_first_step_and_validation(tmp_path, monkeypa
         (["--config.data.image_size=64"], "should be (height, width)"),
         (["--config.parallel=mpi"], "choose from pmap, jit"),
         (["--config.model.hidden=0"], "model.hidden is 0"),
+        (["--config.model.features=None"], "model.features is None"),
+        (["--config.data.max_depth=1e999"], "data.max_depth is inf"),
+        (["--config.model.hidden=0", "--config.model=V2Depth"], "model.hidden is 0"),
+        (["--config.backbone_weights=absent.safetensors", "--dry-run"], "absent.safetensors: cannot read"),
         (["--config.ablation=nothing"], "choose from idp"),
         (["--config.data.split=test"], "never uses held-out frames"),
         (["--config.data.truth_type=raw"], "has no truth type 'raw'"),
@@ -300,8 +309,21 @@ def test_fine_tuning_starts_from_a_run_or_a_file_and_keeps_its_units(cli, runs, 
         state = depthjax.training.startup.starting_state(plan, files.location(tmp_path / str(index)))
         assert_trees_close(state.variables, jax.device_get(model.variables))
         assert plan.module().canonical_focal == model.module.canonical_focal != plan.description.focal_px
-    with pytest.raises(InputError, match="holds another architecture"):
-        train(micro("V2Depth", {"init_from": str(runs("V2Depth")), "model.hidden": 16}), tmp_path / "w")
+    other = micro("V2Depth", {"init_from": str(runs("V2Depth")), "model.hidden": 16, "model.depth_range": (1.0, 9.0)})
+    for mode in ([], ["--dry-run"]):
+        printed = cli(*as_arguments(other), "--workdir", tmp_path / "w", *mode, status=2)
+        assert "holds another architecture" in printed
+        assert "give --config.model.depth_range=None" in printed
+    assert "there is no best" in cli(
+        "predict", "--model", tmp_path / "m.safetensors", "--best", "a.png", "--out", tmp_path, status=2
+    )
+
+
+def test_a_resumed_run_keeps_the_record_of_where_it_started(cli, copy):
+    settings = micro(changes=EVERY_TWO | {"num_steps": 7, "init_from": "other"})
+    assert "to start from other, use a new --workdir" in cli(*as_arguments(settings), "--workdir", copy)
+    stored = json.loads((copy / "run.json").read_text())["config"]
+    assert (stored["init_from"], stored["num_steps"]) == ("", 7)
 
 
 def test_only_metric_truth_makes_a_metric_model(cli, tmp_path):
@@ -333,6 +355,36 @@ def test_a_users_own_module_trains_and_evaluates_through_a_config(cli, tmp_path)
     command = "eval", "--model", tmp_path, "--data", SCENES, "--protocol", "plain"
     assert "never imports code" in cli(*command, status=2)
     assert "4 scored" in cli(*command, "--model-class", SMALL_NET)
+
+
+class Unusual(nn.Module):
+    features: tuple[int, ...] = (4, 2)
+    extra: list[int] = dataclasses.field(default_factory=lambda: [3])
+    activation: Callable = nn.relu
+    param_dtype: Any = jnp.float32
+    returns: str = "output"
+
+    @nn.compact
+    def __call__(self, image, camera, view=None, *, train=False):
+        for width in (*self.features, *self.extra):
+            image = self.activation(nn.Dense(width, param_dtype=self.param_dtype)(image))
+        depth = 10 + image.mean(-1)
+        term = depthjax.losses.masked_mean(depth * 0 + 77, depth > 0, weight=0.0)
+        right = DepthOutput(depth, losses={"depth": term})
+        return {"output": right, "array": depth, "channel": DepthOutput(depth[..., None])}[self.returns]
+
+
+def test_a_users_module_may_have_any_fields_and_a_wrong_output_is_explained(tmp_path):
+    def settings(returns):
+        changes = {"model": f"{__name__}:Unusual", "model.returns": returns, "num_steps": np.int64(1)}
+        return config.update(micro(), changes)
+
+    for returns, message in (("array", "should return a depthjax"), ("channel", r"has shape \(1, 32, 96, 1\)")):
+        with pytest.raises(InputError, match=message):
+            train(settings(returns), tmp_path)
+    train(settings("output"), tmp_path)
+    assert logged(tmp_path, "depth")[1] < 3 < logged(tmp_path, "model/depth")[1] == 77
+    assert depthjax.load(tmp_path, model_class=Unusual).module.extra == (3,)
 
 
 def test_the_temporal_model_evaluates_but_does_not_predict(tmp_path):

@@ -75,16 +75,28 @@ def run_train(args: Namespace) -> None:
         training.train(settings, args.workdir)
 
 
+def _check_result_files(paths: list[str], model: str | None) -> None:
+    from depthjax import images
+    from depthjax.storage import weights
+
+    if len(set(map(files.location, paths))) < len(paths):
+        raise InputError(f"{paths[0]}: --json and --report need a file each")
+    for path in paths:
+        if files.location(path).suffix.lower() in images.DEPTH_SUFFIXES:
+            raise InputError(f"{path}: is named like a depth map, and could replace one; end it in .json or .html")
+        if model:
+            weights.require_apart(model, path)
+
+
 def run_eval(args: Namespace) -> None:
     """`depthjax eval`."""
     from depthjax.evaluation import api, report
-    from depthjax.storage import weights
 
     options = ("split", "truth", "truth_type", "median_scaling", "depth_scale", "split_dir")
+    if args.predictions and (args.best or args.model_class or args.iterations is not None):
+        raise InputError("--best, --model-class and --iterations go with --model, and not with --predictions")
+    _check_result_files([out for out in (args.json, args.report) if out], args.model)
     subject = args.predictions or _model(args)
-    for out in (args.json, args.report):
-        if out and args.model:
-            weights.require_apart(args.model, out)
     evaluation = api.plan(subject, args.data, args.protocol, **{name: getattr(args, name) for name in options})
     print(result := evaluation.run())
     if args.json:

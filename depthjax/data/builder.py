@@ -172,6 +172,7 @@ def _write(dataset: Dataset, splits: Mapping[str, Split], fingerprint: str, targ
             name: {
                 "expected": split.expected,
                 "advice": split.advice,
+                "own_list": split.own_list,
                 "empty": [frame.name for frame in split.frames if id(frame) in empty],
                 "shards": shards[name],
                 "frames": [prepared.describe(frame) for frame in split.frames],

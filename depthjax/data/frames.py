@@ -73,6 +73,7 @@ class Split:
     expected: int
     advice: str = ""  # which download supplies the frames that are missing
     empty: Sequence[str] = ()  # frames whose truth has no measurement; known only once prepared
+    own_list: bool = False  # the list that was read has other frames than the published list of its name
 
     @property
     def missing(self) -> int:

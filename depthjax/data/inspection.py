@@ -101,6 +101,7 @@ class Inspection:
 def inspect(dataset: Dataset, split: Split) -> Inspection:
     """Counts over all frames, and measurements on a dozen."""
     lines = [f"{len(split.frames)} of {split.expected} frames. {split.advice if split.missing else ''}".strip()]
+    lines += ["Its list has other frames than the published one."] if split.own_list else []
     available = {kind: [frame for frame in split.frames if kind in frame.truths] for kind in dataset.truth_types}
     for kind in available:
         if lacking := [frame.name for frame in split.frames if kind not in frame.truths]:

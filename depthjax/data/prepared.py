@@ -110,7 +110,7 @@ def read(directory: epath.Path, name: str) -> Dataset:
             # A frame's assets are read one after another.
             record = functools.lru_cache(32)(record_reader(directory, split_name, stored["shards"]))
             frames = [_frame(e, directory, functools.partial(record, i)) for i, e in enumerate(stored["frames"])]
-        return Split(frames, stored["expected"], stored["advice"], stored["empty"])
+        return Split(frames, stored["expected"], stored["advice"], stored["empty"], stored.get("own_list", False))
 
     splits = lazy_splits(split, index["splits"])
     return Dataset(name, str(directory), splits, index["truth_types"], prepared=True, settings=(index["fingerprint"],))

@@ -1,12 +1,19 @@
 """Published split lists, which are not shipped: found on disk, or downloaded from a pinned commit."""
 
 import dataclasses
+import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from depthjax import files
 from depthjax.errors import InputError
 
 _BTS = "https://raw.githubusercontent.com/cleinc/bts/5e3406b35d1497b2e55d2dd600524d1f4efacaed"
+
+
+def fingerprint(listed: Iterable[object]) -> str:
+    """Identifies a set of frames."""
+    return hashlib.sha256("\n".join(sorted(set(map(str, listed)))).encode()).hexdigest()[:16]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +23,16 @@ class PublishedList:
     url: str
     sha256: str
     size: int
+    splits: tuple[str, ...] = ()  # the `fingerprint` of each split in it, which does not depend on how it was saved
 
     @classmethod
-    def of_bts(cls, path: str, sha256: str, size: int) -> "PublishedList":
+    def of_bts(cls, path: str, sha256: str, size: int, *splits: str) -> "PublishedList":
         """A file in the repository of BTS (Lee et al., 2019), whose lists most later papers use."""
-        return cls(f"{_BTS}/{path}", sha256, size)
+        return cls(f"{_BTS}/{path}", sha256, size, splits)
+
+    def differs(self, listed: Iterable[object]) -> bool:
+        """Whether a file of this name listed other frames than the published one does."""
+        return fingerprint(listed) not in self.splits
 
     @property
     def name(self) -> str:
@@ -33,9 +45,11 @@ class PublishedList:
             (folder / self.name for folder in files.directories(root, 2) if (folder / self.name).is_file()), None
         )
 
-    def locate(self, source: Path, split_dir: Path | None) -> Path:
-        """The list in `split_dir`, else beside the data, else downloaded into the cache unless `split_dir` is given."""
-        if found := (split_dir and self.find(split_dir)) or self.find(source):
+    def locate(self, split_dir: Path | None, *near: Path) -> Path:
+        """The list in `split_dir`, else `near` the data, else downloaded to the cache unless `split_dir` is given."""
+        if found := next(
+            filter(None, (self.find(root) for root in (split_dir, *near) if root and root.is_dir())), None
+        ):
             return found
         if split_dir:
             raise InputError(f"{split_dir}: has no {self.name}; it is published at {self.url}")

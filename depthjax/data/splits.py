@@ -50,8 +50,8 @@ def training_and_validation(dataset: Dataset, split: str = "train") -> tuple[Seq
     return (frames, dataset.split(own).frames) if own else hold_out(frames)
 
 
-def named_split(dataset: Dataset, name: str) -> Split:
-    """A split of the dataset, `all` of them, or `validation`, the frames that training on `train` holds out.
+def named_split(dataset: Dataset, name: str, held_out_of: str | None = "train") -> Split:
+    """A split of the dataset, `all` of them, or `validation`, the frames that training on `held_out_of` holds out.
 
     `NAME:N` is our seeded subset of N frames. What the whole lacks, it lacks too: any of those might have been drawn.
     """
@@ -59,7 +59,7 @@ def named_split(dataset: Dataset, name: str) -> Split:
     if colon:
         if not count.isdecimal() or int(count) < 1:
             raise InputError(f"the split {name!r} should be NAME or NAME:COUNT")
-        split = named_split(dataset, whole)
+        split = named_split(dataset, whole, held_out_of)
         drawn = set(sorted((frame.name for frame in split.frames), key=seeded_rank)[: int(count)])
         return dataclasses.replace(
             split, frames=[f for f in split.frames if f.name in drawn], expected=len(drawn) + split.missing
@@ -67,9 +67,16 @@ def named_split(dataset: Dataset, name: str) -> Split:
     if name == "all" and name not in dataset.splits:
         splits = [listing() for listing in dataset.splits.values()]
         if frames := [frame for split in splits for frame in split.frames]:
-            return Split(frames, sum(len(split.frames) + split.missing for split in splits))
+            expected = sum(len(split.frames) + split.missing for split in splits)
+            return Split(frames, expected, own_list=any(split.own_list for split in splits))
     if name in dataset.splits or name not in _VALIDATION:
         return dataset.split(name)
-    if not (held := training_and_validation(dataset)[1]):
+    if own := next((other for other in _VALIDATION if other in dataset.splits), None):
+        return dataset.split(own)
+    if held_out_of is None:
+        raise InputError("the model was trained with data.validation=False, so it held out no validation frames")
+    # A model never saw a dataset that lacks its split.
+    trained_on = held_out_of if held_out_of.partition(":")[0] in dataset.splits else "train"
+    if not (held := hold_out(named_split(dataset, trained_on).frames)[1]):
         raise InputError(f"{dataset.source}: has fewer than ten training frames, so none is held out for validation")
     return Split(held, len(held))

@@ -12,6 +12,14 @@ from depthjax.evaluation import evaluator, protocols
 from depthjax.evaluation.results import Result
 
 
+def _held_out_of(model: object) -> str | None:
+    """The split from which a model's run took its validation frames, or None if it took none."""
+    if not (description := getattr(model, "description", None)):
+        return "train"
+    data = description.config["data"]
+    return data["split"] if data["validation"] else None
+
+
 def plan(
     model: evaluator.Predictor | files.PathLike,
     data: str | None = None,
@@ -40,15 +48,19 @@ def plan(
     chosen = protocols.named(protocol)
     chosen = chosen.with_median_scaling() if median_scaling else chosen
     if isinstance(model, str | os.PathLike) and truth is not None and data is None:
+        if split or truth_type:
+            raise InputError("--split and --truth-type choose within --data, and --truth is scored as it is")
         return evaluator.of_files(model, truth, chosen, depth_scale)
     if data is None or truth is not None:
         raise InputError("a model is scored on --data, and saved predictions on either --data or --truth")
     dataset, split = open_dataset(data, split_dir), split or chosen.split
-    frames, kind = named_split(dataset, split), evaluator.choose_truth(dataset, chosen, truth_type)
+    frames, kind = named_split(dataset, split, _held_out_of(model)), evaluator.choose_truth(dataset, chosen, truth_type)
     if isinstance(model, str | os.PathLike):
         evaluation = evaluator.of_files(model, (dataset, frames, kind), chosen, depth_scale)
     else:
         evaluation = evaluator.of_model(model, dataset, frames, chosen, kind)
+    if frames.own_list:
+        return dataclasses.replace(evaluation, data=f"{dataset.name}, split {split}, not by the published list")
     return dataclasses.replace(evaluation, data=f"{dataset.name}, split {split}", origin=(dataset.name, split, kind))
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import flax.struct
 import jax
 
+from depthjax.errors import InputError
 from depthjax.losses import Term
 
 SAMPLING_RNG = "sampling"
@@ -31,3 +32,13 @@ class DepthOutput:
     losses: dict[str, Term] = flax.struct.field(default_factory=dict)  # the model's own terms
     extras: dict[str, Any] = flax.struct.field(default_factory=dict)  # internals; jit drops those that go unused
     uncertainty: jax.Array | None = None  # [B, H, W], the expected absolute error in log depth; training fits it
+
+
+def check_output(model: str, output: Any, shape: tuple[int, ...]) -> None:
+    """Raises unless `output` is a `DepthOutput` for images whose batch, height and width are `shape`."""
+    if not isinstance(output, DepthOutput):
+        raise InputError(f"{model} should return a depthjax.models.DepthOutput, not {type(output).__name__}")
+    for field in ("depth", "intermediates", "uncertainty"):
+        for values in jax.tree.leaves(getattr(output, field)):
+            if values.shape != shape:
+                raise InputError(f"{model}'s {field} has shape {values.shape}; it should be the images' {shape}")

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import flax.linen as nn
+import numpy as np
 
 from depthjax.errors import InputError
 from depthjax.models.pmpnet import PMPNet
@@ -22,7 +23,8 @@ FROM_DATA = ("canonical_focal", "depth_range", "virtual_baseline")  # Measured o
 
 
 def frozen(value: Any) -> Any:
-    """Lists as tuples."""
+    """Lists as tuples, and NumPy's values as Python's."""
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
 

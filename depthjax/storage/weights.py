@@ -52,6 +52,8 @@ def read(source: files.PathLike, *, best: bool = False) -> tuple[Description, di
     """The description and Flax variables of an exported file, or of a run's latest or best checkpoint."""
     path = files.location(source)
     if path.exists() and not path.is_dir():
+        if best:
+            raise InputError(f"{source}: a file has one set of weights, so there is no best; export with --best")
         return _read_file(source)
     description = Description.of_run(source)
     from depthjax.storage import checkpoints  # Orbax takes half a second to import, and a file does not need it.

@@ -10,6 +10,7 @@ from depthjax import config as configs
 from depthjax.errors import InputError, require_choice
 from depthjax.evaluation import PROTOCOLS
 from depthjax.losses import DEPTH_LOSSES
+from depthjax.models import registry
 from depthjax.training.corpus import NO_TRUTH
 
 _CHOICES = {
@@ -83,10 +84,15 @@ def check_config(config: ConfigDict, device_count: int) -> None:
             raise InputError(f"the config lacks {key}; derive it from another with depthjax.config.derive")
     for key, choices in _CHOICES.items():
         require_choice(key, values[key], choices)
-    for wanted, (holds, keys) in _RULES.items():
-        for key in keys:
-            if values.get(key) is not None and not holds(values[key]):
-                raise InputError(f"{key} is {values[key]!r}; it should be {wanted}")
+    built_in, measured = config.model.name in registry.BUILT_IN, [f"model.{name}" for name in registry.FROM_DATA]
+    for key, value in values.items():
+        # The other fields of a user's model mean what the user likes.
+        ours = built_in or key in measured or not key.startswith("model.")
+        if not configs.is_plain(value) or (value is None and ours and key not in measured):
+            raise InputError(f"{key} is {value!r}; it should be text, a finite number, or a tuple of those")
+        for wanted, (holds, keys) in _RULES.items():
+            if ours and key in keys and value is not None and not holds(value):
+                raise InputError(f"{key} is {value!r}; it should be {wanted}")
     if config.batch_size % (device_count * config.accumulate):
         raise InputError(
             f"batch_size {config.batch_size} does not divide among {device_count} devices and {config.accumulate} "

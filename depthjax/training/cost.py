@@ -13,7 +13,7 @@ from depthjax.data.batches import stack
 from depthjax.training import checks, corpus, validation
 from depthjax.training.placement import over_mesh
 from depthjax.training.plan import Plan, describe
-from depthjax.training.state import abstract_state
+from depthjax.training.state import abstract_state, given_variables
 from depthjax.training.step import AXIS, Inputs
 
 
@@ -61,11 +61,12 @@ def memory_bytes(compiled: Any) -> int:
 
 
 def dry_run(config: ConfigDict) -> Cost:
-    """Checks the config and the data, and compiles the step for this machine's devices."""
+    """Checks the config, the data and the starting weights, and compiles the step for this machine's devices."""
     runtime.enable_compilation_cache()
     runtime.report_idle_gpu()
     plan, unroll = plan_for(config, jax.device_count()), runtime.unrolls_loops()
     validation.check_frames(plan.parts, config.validation)
+    given_variables(config, abstract_state(plan.module(), config))
     traced = traced_step(plan, Mesh(np.array(jax.devices()), (AXIS,)), unroll=unroll)
     compiled = traced.lower().compile()
     parameters = sum(leaf.size for leaf in jax.tree.leaves(traced.in_avals[0][0].variables["params"]))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.metadata
+import logging
 import platform
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from depthjax.storage.description import Description
 from depthjax.training import corpus, hosts
 from depthjax.training.step import AXIS, Step, make_step
 
+log = logging.getLogger(__name__)
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 
 
@@ -43,9 +45,14 @@ def describe(config: ConfigDict, parts: Sequence[corpus.Part]) -> Description:
     if config.init_from:
         # The weights' output is in terms of these, so new data must not move them.
         earlier = weights.read(config.init_from)[0].model
-        model |= {
-            key: earlier[key] for key in registry.FROM_DATA if key in earlier and config.model.get(key, 0) is None
-        }
+        for key in (key for key in registry.FROM_DATA if key in earlier and key in model):
+            if config.model[key] is None:
+                model[key] = earlier[key]
+            elif registry.frozen(model[key]) != registry.frozen(earlier[key]):
+                log.warning(
+                    f"{config.init_from} has model.{key}={earlier[key]}, and this config sets {model[key]}, which "
+                    f"changes its first predictions. To keep its own, give --config.model.{key}=None."
+                )
     return Description(
         config.to_dict(),
         model,

@@ -39,8 +39,11 @@ def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.
             f"{directory}: was trained on other frames, from {', '.join(stored.config['data']['sources'])}"
             f"{''.join(changes[:3])}. Use those, or a new --workdir; --config.init_from starts one from these weights."
         )
-    means = stored.data_means or now
-    return dataclasses.replace(stored, config=config.to_dict(), environment=plan.environment(), data_means=means)
+    origin = {key: stored.config[key] for key in ("init_from", "backbone_weights")}
+    for key in (key for key in origin if config[key] and config[key] != origin[key]):
+        log.warning(f"{directory}: continues from its own checkpoint; to start from {config[key]}, use a new --workdir")
+    settings, means = config.to_dict() | origin, stored.data_means or now
+    return dataclasses.replace(stored, config=settings, environment=plan.environment(), data_means=means)
 
 
 def settle(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> plan.Plan:

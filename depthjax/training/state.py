@@ -17,6 +17,7 @@ from depthjax.errors import InputError
 from depthjax.models import registry
 from depthjax.models.backbones import backbone_in
 from depthjax.models.backbones.pretrained import with_backbone_weights
+from depthjax.models.interface import check_output
 from depthjax.ops import Camera
 from depthjax.storage import weights
 from depthjax.views import View
@@ -82,7 +83,9 @@ def initialiser(module: nn.Module, config: ConfigDict) -> Callable[[Any], dict[s
         camera, view = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
         # XLA's own generator compiles several times faster than threefry, once for each of hundreds of arrays.
         key = jax.random.key(seed, impl="unsafe_rbg")
-        return dict(module.init(key, image, camera, view if registry.second_view(module) else None))
+        output, variables = module.init_with_output(key, image, camera, view if registry.second_view(module) else None)
+        check_output(type(module).__name__, output, image.shape[:3])
+        return dict(variables)
 
     return initialise
 
@@ -113,14 +116,19 @@ def zeros(template: Any) -> Any:
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template)
 
 
+def given_variables(config: ConfigDict, template: State) -> dict[str, Any]:
+    """The template's variables, with arrays wherever `init_from` or `backbone_weights` supplies them."""
+    if config.init_from:
+        return _fitted(template.variables, weights.read(config.init_from)[1], config.init_from)
+    source = config.backbone_weights
+    return with_backbone_weights(template.variables, source) if source else template.variables
+
+
 def first_state(module: nn.Module, config: ConfigDict, template: State) -> State:
     """Step 0, on the host: another model's weights, or random ones with a pretrained backbone."""
-    if config.init_from:
-        variables = _fitted(template.variables, weights.read(config.init_from)[1], config.init_from)
-    else:
-        # First, so that a wrong file is found before anything compiles, and jit skips the arrays that it supplies.
-        source = config.backbone_weights
-        given = with_backbone_weights(template.variables, source) if source else template.variables
+    # First, so that a wrong file is found before anything compiles, and jit skips the arrays that it supplies.
+    variables = given = given_variables(config, template)
+    if not config.init_from:
 
         def the_rest(seed: Any) -> Any:
             drawn = initialiser(module, config)(seed)

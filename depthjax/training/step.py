@@ -23,6 +23,17 @@ from depthjax.training import state as states
 from depthjax.training.objective import recipe_terms
 
 AXIS = "devices"
+_LOGGED = (
+    "step",
+    "loss",
+    "depth",
+    "gradient",
+    "photometric",
+    "uncertainty",
+    "gradient_norm",
+    "learning_rate",
+    "images_per_second",
+)
 
 
 class Inputs(NamedTuple):
@@ -81,7 +92,8 @@ def make_step(module: nn.Module, config: ConfigDict, *, unroll: bool) -> Step:
         for term in (*terms.values(), *output.losses.values()):
             if term.weight:
                 loss += term.weight * term.total / jnp.maximum(jax.lax.psum(term.count, AXIS), 1) / parts
-        sums = {name: (term.total, term.count) for name, term in {"depth": depth, **terms, **output.losses}.items()}
+        own = {f"model/{name}" if name in _LOGGED else name: term for name, term in output.losses.items()}
+        sums = {name: (term.total, term.count) for name, term in {"depth": depth, **terms, **own}.items()}
         return loss, (dict(others), sums | {"loss": (loss, jnp.float32(1 / parts / jax.lax.axis_size(AXIS)))})
 
     def gradients(variables: dict[str, Any], batch: Batch, key: jax.Array) -> tuple[Any, Any, Any]:

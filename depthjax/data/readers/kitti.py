@@ -18,11 +18,13 @@ LISTS = {
         "train_test_inputs/eigen_train_files_with_gt.txt",
         "3655308ee4a017094dc620402db3fc587d769cfbfa9a16c6d0f8de6dcbe109ec",
         3467886,
+        "1e345aee3165af4a",
     ),
     "test": PublishedList.of_bts(
         "train_test_inputs/eigen_test_files_with_gt.txt",
         "8d0499af9ab4c0d1cd7944d572b0e0e4412feab1e73f4003038426fde699b53a",
         101394,
+        "c36b48d363c4ea53",
     ),
 }
 TRUTH_TYPES = {
@@ -112,7 +114,7 @@ def read(source: str, split_dir: Path | None) -> Dataset:
     layout = _Layout(root)
 
     def split(name: str) -> Split:
-        path = LISTS[name].locate(root, split_dir)
+        path = LISTS[name].locate(split_dir, root)
         listed = {}
         for line, fields in read_rows(path):
             if not (match := _LISTED_IMAGE.search(fields[0])):
@@ -123,7 +125,8 @@ def read(source: str, split_dir: Path | None) -> Dataset:
         by_date = itertools.groupby(lacking, lambda drive: drive[:10])
         drives = "; ".join(f"{date} drives {' '.join(drive[17:21] for drive in group)}" for date, group in by_date)
         advice = f"The rest are in KITTI's raw data (synced and rectified): {drives}."
-        return Split([frame for _, frame in sorted(listed.items()) if frame], len(listed), advice)
+        frames = [frame for _, frame in sorted(listed.items()) if frame]
+        return Split(frames, len(listed), advice, own_list=LISTS[name].differs(f"{d}/{n}" for d, n in listed))
 
     settings = tuple(path for folder in layout.dates.values() for path in sorted(folder.glob("calib_*.txt")))
     splits = lazy_splits(split, LISTS)

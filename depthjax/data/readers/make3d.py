@@ -1,6 +1,7 @@
 """Make3D: upright photographs, with a laser scan on a 55x305 grid that is stretched over the whole picture."""
 
 import functools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from depthjax.ops import Camera
 
 _FRAMES = {"train": 400, "test": 134}
 _ARCHIVES = {"train": "Train400Img.tar.gz", "test": "Test134.tar.gz"}
-_TEST_FOLDERS = ("test134", "gridlaserdata")
+_FOLDERS = {"train": re.compile("train400(?!.*test)"), "test": re.compile("(test134|gridlaserdata)(?!.*train)")}
 _TRUTH_TYPES = {
     DEPTH: "the laser scan as camera z, from Train400Depth.tgz and Test134Depth.tar.gz",
     "ray_length": "the laser scan as ray length, from Train400Depth.tgz and Test134Depth.tar.gz",
@@ -39,14 +40,21 @@ def _by_id(folders: list[Path], prefix: str, suffix: str) -> dict[str, Path]:
 
 
 def read(source: str, split_dir: Path | None) -> Dataset:
-    """Joins photographs and scans by id. A frame is a test frame if either lies in a test archive's directory."""
+    """Joins photographs and scans by id. The innermost archive's directory around either decides a frame's split."""
     root = files.existing_directory(source)
     folders = list(files.directories(root, 3))
     photos, scans = _by_id(folders, "img-", ".jpg"), _by_id(folders, "depth_sph_corr-", ".mat")
 
     def is_test(name: str) -> bool:
         paths = (path.relative_to(root.parent) for path in (photos[name], scans.get(name)) if path)
-        return any(part.lower().startswith(_TEST_FOLDERS) for path in paths for part in path.parts)
+        archives = [
+            (level, split == "test")
+            for path in paths
+            for level, part in enumerate(path.parts)
+            for split, pattern in _FOLDERS.items()
+            if pattern.match(part.lower())
+        ]
+        return max(archives, default=(0, False))[1]
 
     def frame(name: str) -> Frame:
         with images.opened(photos[name]) as photo:

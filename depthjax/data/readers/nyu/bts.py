@@ -14,11 +14,13 @@ LISTS = {
         "train_test_inputs/nyudepthv2_train_files_with_gt.txt",
         "66e2beb718a58c5c946c169f6e70cc6ae166ddd19f5618266fff52ff7443e0e9",
         1855580,
+        "cc8aa211aea15232",
     ),
     "test": PublishedList.of_bts(
         "train_test_inputs/nyudepthv2_test_files_with_gt.txt",
         "e92c191d5835a22589b843c11b80cd7235d5bd0d4136e42a6debcea4511bf906",
         41047,
+        "b69a1438e6b67601",
     ),
 }
 _FOLDERS = {"train": "sync", "test": "official_splits/test"}
@@ -35,7 +37,8 @@ def read(source: str, root: Path, split_dir: Path | None) -> Dataset:
     listing = functools.cache(files.files_by_stem)
 
     def split(name: str) -> Split:
-        listed = {PurePosixPath(fields[0]) for _, fields in read_rows(LISTS[name].locate(root, split_dir))}
+        rows = read_rows(LISTS[name].locate(split_dir, root, files.local(source)))
+        listed = {PurePosixPath(fields[0]) for _, fields in rows}
         frames = []
         for path in sorted(listed):
             folder = path.parent.name
@@ -44,6 +47,7 @@ def read(source: str, root: Path, split_dir: Path | None) -> Dataset:
                 depth = found.get(path.stem.replace("rgb_", "sync_depth_"))
                 truths = {"raw": Asset.depth(depth, 1000)} if depth else {}
                 frames.append(kinect.frame(f"{folder}_{path.stem}", folder, Asset.image(image), truths))
-        return Split(frames, len(listed), _ADVICE[name])
+        own_list = LISTS[name].differs(f"{path.parent.name}/{path.stem}" for path in listed)
+        return Split(frames, len(listed), _ADVICE[name], own_list=own_list)
 
     return Dataset("nyu", source, lazy_splits(split, kinect.SPLITS), kinect.RAW)

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import scipy.io
 
-from depthjax import images
+from depthjax import files, images
 from depthjax.data.frames import Asset, Dataset, Split, lazy_splits
 from depthjax.data.readers.nyu import kinect
 from depthjax.data.split_lists import PublishedList
@@ -17,7 +17,11 @@ from depthjax.errors import InputError
 
 FILE = "nyu_depth_v2_labeled.mat"
 SPLITS = PublishedList.of_bts(
-    "utils/splits.mat", "6e081404491a8bfba2f066beaa9713ef6046f9007aa5f799f2a350506a580cee", 2626
+    "utils/splits.mat",
+    "6e081404491a8bfba2f066beaa9713ef6046f9007aa5f799f2a350506a580cee",
+    2626,
+    "f35e4419c6753b5a",
+    "7fc2ad57d74db651",
 )
 _FIELDS = {"raw": "rawDepths", "inpainted": "depths"}
 
@@ -46,7 +50,7 @@ def read(source: str, path: Path, split_dir: Path | None) -> Dataset:
     """Divides the frames by the official `splits.mat`. Names are 0-based indices, as in BTS and DenseDepth."""
 
     def split(name: str) -> Split:
-        table = SPLITS.locate(path.parent, split_dir)
+        table = SPLITS.locate(split_dir, path.parent, files.local(source))
         try:
             indices = scipy.io.loadmat(table)[f"{name}Ndxs"].ravel().astype(int) - 1
         except Exception as error:  # SciPy and zlib report a damaged file with half a dozen types.
@@ -59,6 +63,6 @@ def read(source: str, path: Path, split_dir: Path | None) -> Dataset:
                     Asset(path, functools.partial(_array, path, f, index)) for f in ("images", *_FIELDS.values())
                 )
                 frames.append(kinect.frame(f"{index:05d}", scene, image, dict(zip(_FIELDS, depths, strict=True))))
-        return Split(frames, len(indices), f"The whole {FILE} has the rest.")
+        return Split(frames, len(indices), f"The whole {FILE} has the rest.", own_list=SPLITS.differs(indices))
 
     return Dataset("nyu", source, lazy_splits(split, kinect.SPLITS), kinect.RAW | kinect.INPAINTED)
