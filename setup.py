@@ -21,7 +21,7 @@ setup(
     install_requires=[
         "absl-py",
         "array-record>=0.8",
-        "av>=17",
+        "av>=17.1",
         "clu>=0.0.12",
         "etils[epath]>=1.13",
         "filelock>=3.13",

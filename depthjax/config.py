@@ -3,7 +3,6 @@
 import ast
 import dataclasses
 import difflib
-import math
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,24 +46,12 @@ def load(name_or_file: str) -> ConfigDict:
 def model_config(name: str) -> ConfigDict:
     """The `model` section for "V2Depth", "PMPNet", or your own "package.module:Class" or "file.py:Class".
 
-    It has every field of the module that is plain data, so a stored run does not depend on later defaults. Those that
-    the training data should decide are None.
+    It has every field of the module, so a stored run does not depend on later defaults. Those that the training data
+    should decide are None, and so are those whose default a run cannot store.
     """
     fields = [field for field in dataclasses.fields(registry.model_class(name)) if field.name not in _NOT_FOR_TRAINING]
-    defaults = {field.name: _default(field) for field in fields}
-    return ConfigDict({"name": name, **{key: value for key, value in defaults.items() if is_plain(value)}})
-
-
-def _default(field: dataclasses.Field[Any]) -> Any:
-    value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-    return None if field.name in registry.FROM_DATA or value is dataclasses.MISSING else registry.frozen(value)
-
-
-def is_plain(value: Any) -> bool:
-    """Whether JSON can hold a setting, as a stored run must."""
-    if isinstance(value, tuple):
-        return all(map(is_plain, value))
-    return math.isfinite(value) if isinstance(value, float) else isinstance(value, str | int | None)
+    values = {field.name: None if field.name in registry.FROM_DATA else registry.default(field) for field in fields}
+    return ConfigDict({"name": name, **values})
 
 
 def _model_first(changes: Mapping[str, Any]) -> list[tuple[str, Any]]:

@@ -51,7 +51,7 @@ def existing_directory(path: PathLike) -> Path:
 
 def entries(directory: Path) -> list[Path]:
     """The directory's entries in name order, without what file managers and archivers leave behind."""
-    if not directory.is_dir():
+    if not os.path.isdir(directory):  # `Path.is_dir` raises for a name that is too long to exist.
         return []
     return sorted(path for path in directory.iterdir() if not path.name.startswith(_LITTER))
 

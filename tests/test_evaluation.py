@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import types
 
 import numpy as np
 import pytest
@@ -231,6 +232,8 @@ def test_validation_is_what_the_models_own_run_held_out(model):
         assert names == [frame.name for frame in part.validation] != []
     with pytest.raises(InputError, match="held out no validation frames"):
         scored(validation=False)
+    other = types.SimpleNamespace(description="a user's predictor", metric=True, required_view=None)
+    assert plan(other, SCENES, split="validation").data == "synthetic, split validation of train"
 
 
 def test_saved_predictions_cannot_stand_for_two_frames_of_one_name(tmp_path):

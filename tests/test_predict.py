@@ -222,6 +222,11 @@ def test_outputs_overwrite_nothing_but_their_own_earlier_versions(model, tmp_pat
     assert (inputs[0].read_bytes(), (tmp_path / "a-3.npy").read_text()) == (original, "someone else's")
 
 
+def test_a_name_may_be_as_long_as_its_outputs_allow(model, tmp_path):
+    photo = save_image(tmp_path / f"{'a' * 250}.png", IMAGE)
+    assert [predict_files(model, photo, tmp_path, formats="npy")[0].stem for _ in range(2)] == [photo.stem] * 2
+
+
 def test_a_home_directory_written_as_a_tilde_is_protected_like_any_other(model, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
@@ -258,13 +263,16 @@ def test_a_record_describes_only_what_its_prediction_wrote(predict, tmp_path):
     assert sorted(path.name for path in (tmp_path / "o").iterdir()) == ["a.json", "a.npy", "a.png"]
 
 
-def test_a_record_without_digests_does_not_cover_a_later_file(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_record_without_digests_does_not_cover_a_later_file(model, tmp_path, monkeypatch, copied):
     photo = save_image(tmp_path / "a.jpg", IMAGE)
     (outcome,) = predict_files(model, photo, tmp_path, formats="png")
     (tmp_path / "a.json").write_text(json.dumps({k: v for k, v in outcome.record.items() if k != "sha256"}))
     monkeypatch.setattr("depthjax.inference.records._SAME_PREDICTION_S", 0)
     time.sleep(0.02)  # File times have a coarse clock.
     original = save_image(tmp_path / "a.png", IMAGE).read_bytes()
+    if copied:
+        (tmp_path / "a.json").chmod(0o644)  # Like a copy, this renews the time of change alone.
     assert [predict_files(model, photo, tmp_path, formats=kind)[0].stem for kind in ("npy", "png")] == ["a", "a-2"]
     assert (tmp_path / "a.png").read_bytes() == original
 

@@ -363,6 +363,7 @@ class Unusual(nn.Module):
     activation: Callable = nn.relu
     param_dtype: Any = jnp.float32
     returns: str = "output"
+    cap: float = np.inf
 
     @nn.compact
     def __call__(self, image, camera, view=None, *, train=False):
@@ -376,7 +377,12 @@ class Unusual(nn.Module):
 
 def test_a_users_module_may_have_any_fields_and_a_wrong_output_is_explained(tmp_path):
     def settings(returns):
-        changes = {"model": f"{__name__}:Unusual", "model.returns": returns, "num_steps": np.int64(1)}
+        changes = {
+            "model": f"{__name__}:Unusual",
+            "model.returns": returns,
+            "model.cap": 80.0,
+            "num_steps": np.int64(1),
+        }
         return config.update(micro(), changes)
 
     for returns, message in (("array", "should return a depthjax"), ("channel", r"has shape \(1, 32, 96, 1\)")):
@@ -384,7 +390,8 @@ def test_a_users_module_may_have_any_fields_and_a_wrong_output_is_explained(tmp_
             train(settings(returns), tmp_path)
     train(settings("output"), tmp_path)
     assert logged(tmp_path, "depth")[1] < 3 < logged(tmp_path, "model/depth")[1] == 77
-    assert depthjax.load(tmp_path, model_class=Unusual).module.extra == (3,)
+    module = depthjax.load(tmp_path, model_class=Unusual).module
+    assert (module.extra, module.activation, module.cap) == ((3,), nn.relu, 80)
 
 
 def test_the_temporal_model_evaluates_but_does_not_predict(tmp_path):

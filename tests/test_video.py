@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from depthjax import InputError, pictures
+from depthjax import InputError, images, pictures
 from depthjax.inference import predict_files, video
 from tests.helpers import record, save_image, scene, truncate
 
@@ -162,6 +162,30 @@ def test_only_a_videos_own_unchanged_frames_are_replaced(model, tmp_path):
     original = mine[0].read_bytes()
     assert run().stem == run().stem == "a-3"
     assert [path.read_bytes() for path in mine] == [original] * 2
+
+
+def test_a_file_that_appears_during_a_prediction_is_kept_and_so_are_the_outputs(model, tmp_path, monkeypatch):
+    def frames_then_save(self):
+        yield from frames(self)
+        save_image(tmp_path / "o/a.frames/000001.png", IMAGE)
+
+    frames = video.Reader.__iter__
+    monkeypatch.setattr(video.Reader, "__iter__", frames_then_save)
+    (outcome,) = predict_files(model, write_video(tmp_path / "a.mp4", FRAMES[:3]), tmp_path / "o", formats="png")
+    (staged,) = (tmp_path / "o").glob("*.partial")
+    assert f"000001.png changed meanwhile, so its new outputs are in {staged}" in outcome.error
+    assert len(list(staged.glob("a.frames/*.png"))) == 3
+    assert_array_equal(images.read_image(tmp_path / "o/a.frames/000001.png"), IMAGE)
+
+
+def test_an_avi_of_unstated_length_is_whole_and_an_unknown_codec_is_named(tmp_path):
+    content = bytearray(write_video(tmp_path / "a.avi", FRAMES).read_bytes())
+    struct.pack_into("<I", content, content.index(b"strh") + 40, 2**30)
+    (tmp_path / "a.avi").write_bytes(content)
+    assert read(tmp_path / "a.avi") == (20, "")
+    (tmp_path / "a.avi").write_bytes(content.replace(b"H264", b"ZZZZ"))
+    with pytest.raises(InputError, match=r"a\.avi: has no video stream in a codec"):
+        read(tmp_path / "a.avi")
 
 
 def test_a_stopped_video_leaves_the_earlier_outputs_as_they_were(model, tmp_path, monkeypatch):

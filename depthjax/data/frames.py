@@ -74,6 +74,7 @@ class Split:
     advice: str = ""  # which download supplies the frames that are missing
     empty: Sequence[str] = ()  # frames whose truth has no measurement; known only once prepared
     own_list: bool = False  # the list that was read has other frames than the published list of its name
+    held_out_of: str = ""  # the split that these frames were set aside from, for validation
 
     @property
     def missing(self) -> int:

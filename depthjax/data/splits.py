@@ -75,8 +75,7 @@ def named_split(dataset: Dataset, name: str, held_out_of: str | None = "train") 
         return dataset.split(own)
     if held_out_of is None:
         raise InputError("the model was trained with data.validation=False, so it held out no validation frames")
-    # A model never saw a dataset that lacks its split.
-    trained_on = held_out_of if held_out_of.partition(":")[0] in dataset.splits else "train"
-    if not (held := hold_out(named_split(dataset, trained_on).frames)[1]):
+    split = named_split(dataset, held_out_of)
+    if not (held := hold_out(split.frames)[1]):
         raise InputError(f"{dataset.source}: has fewer than ten training frames, so none is held out for validation")
-    return Split(held, len(held))
+    return Split(held, len(held), own_list=split.own_list, held_out_of=held_out_of)

@@ -5,18 +5,22 @@ import os
 from typing import Any
 
 from depthjax import files
-from depthjax.data import open_dataset
+from depthjax.data import Dataset, open_dataset
 from depthjax.data.splits import named_split
 from depthjax.errors import InputError
 from depthjax.evaluation import evaluator, protocols
 from depthjax.evaluation.results import Result
+from depthjax.storage.description import Description
 
 
-def _held_out_of(model: object) -> str | None:
-    """The split from which a model's run took its validation frames, or None if it took none."""
-    if not (description := getattr(model, "description", None)):
+def _held_out_of(model: object, dataset: Dataset) -> str | None:
+    """The split of `dataset` from which a model's run took its validation frames, or None if it took none."""
+    if not isinstance(description := getattr(model, "description", None), Description):
         return "train"
     data = description.config["data"]
+    kinds = {source.partition(":")[0] for source in data.get("sources", [dataset.name])}  # An export keeps none.
+    if dataset.name not in kinds or data["split"].partition(":")[0] not in dataset.splits:
+        return "train"
     return data["split"] if data["validation"] else None
 
 
@@ -54,14 +58,18 @@ def plan(
     if data is None or truth is not None:
         raise InputError("a model is scored on --data, and saved predictions on either --data or --truth")
     dataset, split = open_dataset(data, split_dir), split or chosen.split
-    frames, kind = named_split(dataset, split, _held_out_of(model)), evaluator.choose_truth(dataset, chosen, truth_type)
+    frames, kind = (
+        named_split(dataset, split, _held_out_of(model, dataset)),
+        evaluator.choose_truth(dataset, chosen, truth_type),
+    )
     if isinstance(model, str | os.PathLike):
         evaluation = evaluator.of_files(model, (dataset, frames, kind), chosen, depth_scale)
     else:
         evaluation = evaluator.of_model(model, dataset, frames, chosen, kind)
+    label = f"{dataset.name}, split {split}" + (f" of {frames.held_out_of}" if frames.held_out_of else "")
     if frames.own_list:
-        return dataclasses.replace(evaluation, data=f"{dataset.name}, split {split}, not by the published list")
-    return dataclasses.replace(evaluation, data=f"{dataset.name}, split {split}", origin=(dataset.name, split, kind))
+        return dataclasses.replace(evaluation, data=f"{label}, not by the published list")
+    return dataclasses.replace(evaluation, data=label, origin=(dataset.name, split, kind))
 
 
 def evaluate(

@@ -137,9 +137,9 @@ class _Job:
     def run(self, item: tuple[Path, naming.Claim]) -> Outcome:
         path, claim = item
         try:
-            with records.staging(self.out, path) as staged:
+            with records.staging(self.out) as staged:
                 facts, fault = (self.video if naming.is_video(path) else self.image)(path, staged / claim.stem)
-                record = records.publish(staged, claim.stem, path, facts, claim.earlier)
+            record = records.publish(staged, claim.stem, path, facts, claim.earlier)
             if fault:
                 raise InputError(f"{path}: {fault}. Its outputs hold the first {facts['frames']} frames")
             return Outcome(path, claim.stem, record)

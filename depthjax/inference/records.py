@@ -8,12 +8,13 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from depthjax import files
-from depthjax.errors import InputError
+from depthjax.errors import InputError, abridge
 from depthjax.threads import ordered_map
 
 FORMAT_VERSION = 1
@@ -60,6 +61,7 @@ class Record(NamedTuple):
     source: str
     entries: frozenset[str]
     digests: Digests | None  # None before 0.4.0
+    frames: int
 
     @classmethod
     def read(cls, directory: Path, stem: str) -> "Record | None":
@@ -67,7 +69,8 @@ class Record(NamedTuple):
         with contextlib.suppress(InputError, KeyError, TypeError, AttributeError, ValueError):
             stored = files.read_json(path := directory / f"{stem}{RECORD}")
             entries = frozenset(map(entry_of, [*stored["outputs"], *stored.get("earlier_outputs", ())]))
-            return cls(path, str(stored["input"]), entries, dict(stored["sha256"]) if "sha256" in stored else None)
+            digests = dict(stored["sha256"]) if "sha256" in stored else None
+            return cls(path, str(stored["input"]), entries, digests, int(stored.get("frames", 0)))
         return None
 
     def own_digest(self, name: str) -> str | None:
@@ -77,18 +80,25 @@ class Record(NamedTuple):
             return None
         if self.digests is not None:
             return found if (found := _digest(path)) == self.digests.get(name) else None
-        return _digest(path) if path.stat().st_ctime <= self.path.stat().st_ctime + _SAME_PREDICTION_S else None
+        file, record, number = path.stat(), self.path.stat(), _FRAME_NUMBER.search(name)
+        # Moving a file keeps its time of modification, and copying a directory renews every time of change.
+        later = max(file.st_mtime - record.st_mtime, file.st_ctime - record.st_ctime) > _SAME_PREDICTION_S
+        return None if later or (number and int(number[0]) >= self.frames) else _digest(path)
 
 
 @contextlib.contextmanager
-def staging(out: Path, source: Path) -> Iterator[Path]:
-    """An empty, hidden directory for an input's outputs. Its name is fixed, so the next run clears a killed one's."""
-    directory = out / f".{hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:32]}.partial"
-    shutil.rmtree(directory, ignore_errors=True)
+def staging(out: Path) -> Iterator[Path]:
+    """A new directory in which to make an input's outputs. It is removed if that fails, and else by `publish`."""
+    directory = out / f"predicting-{uuid.uuid4().hex[:12]}.partial"
     try:
         yield directory
-    finally:
+    except BaseException:
         shutil.rmtree(directory, ignore_errors=True)
+        raise
+
+
+def _digests(directory: Path, names: Sequence[str]) -> Digests:
+    return dict(zip(names, ordered_map(_digest, [directory / name for name in names]), strict=True))
 
 
 def publish(staged: Path, stem: str, source: Path, facts: dict[str, Any], earlier: Digests) -> dict[str, Any]:
@@ -102,16 +112,21 @@ def publish(staged: Path, stem: str, source: Path, facts: dict[str, Any], earlie
         "outputs": sorted(set(map(entry_of, names))),
         "earlier_outputs": sorted(set(map(_kind_of, kept))),
         **facts,
-        "sha256": kept | dict(zip(names, ordered_map(_digest, [staged / name for name in names]), strict=True)),
+        "sha256": kept | _digests(staged, names),
     }
+    files.write_json(staged / f"{stem}{RECORD}", record)
     try:
+        # A video can take hours, in which the names that were free or its own may have ceased to be.
+        replaced = _digests(out, [name for name in names_on_disk(out, stem) if _kind_of(name) in kinds])
+        if changed := [name for name, value in replaced.items() if value != earlier.get(name)]:
+            raise InputError(f"{source}: {abridge(changed)} changed meanwhile, so its new outputs are in {staged}")
         # In this order, every output on disk matches the record on disk at any moment.
-        files.write_json(staged / f"{stem}{RECORD}", record)
-        for name in earlier.keys() - kept.keys():
-            (out / name).unlink(missing_ok=True)
+        for name in replaced:
+            (out / name).unlink()
         for name in (f"{stem}{RECORD}", *names):
             (out / name).parent.mkdir(exist_ok=True)
             shutil.move(staged / name, out / name)  # The frames' directory may be a link to another disk.
     except OSError as error:
-        raise InputError(f"{source}: cannot write its outputs in {out}: {error.strerror or error}") from error
+        raise InputError(f"{source}: cannot move its outputs from {staged}: {error.strerror or error}") from error
+    shutil.rmtree(staged, ignore_errors=True)
     return record

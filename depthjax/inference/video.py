@@ -17,6 +17,7 @@ from depthjax.errors import InputError
 # FFmpeg goes by content, and would follow a playlist that is named like a video to other files and hosts.
 _ONLY_PLAIN_FILES = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts", "protocol_whitelist": "file"}
 _SLACK_S = 0.25  # By how much a whole file may end before its stated length.
+_AVI_UNKNOWN = 2**30  # The number of frames that FFmpeg states when it writes to a pipe.
 _TICK = Fraction(1, 90000)  # seconds
 
 
@@ -39,9 +40,9 @@ class Reader:
             self._container = av.open(str(path.absolute()), options=_ONLY_PLAIN_FILES)
         except av.FFmpegError as error:
             raise InputError(f"{path}: is not a readable video: {error.strerror}") from error
-        if not self._container.streams.video:
+        if not (self._container.streams.video and self._container.streams.video[0].codec_context):
             self.close()
-            raise InputError(f"{path}: has no video stream")
+            raise InputError(f"{path}: has no video stream in a codec that FFmpeg decodes")
         self._stream = self._container.streams.video[0]
         rate = self._stream.average_rate or Fraction(25)
         self.rate = Fraction(rate.numerator, rate.denominator)
@@ -80,7 +81,7 @@ class Reader:
         """The length that was read of an AVI or Matroska file, and the one that it states."""
         stream, whole = self._stream, (self._container.duration or 0) / av.time_base
         if self._container.format.name == "avi":
-            return ends[stream.index], float(stream.frames * (stream.time_base or 0))
+            return ends[stream.index], float(stream.frames % _AVI_UNKNOWN * (stream.time_base or 0))
         if own := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
             return ends[stream.index], min(whole, 3600 * int(own[1]) + 60 * int(own[2]) + float(own[3]))
         return max(ends.values(), default=0), whole  # That may be the length of the sound, or of the subtitles.

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
+import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +27,25 @@ def frozen(value: Any) -> Any:
     """Lists as tuples, and NumPy's values as Python's."""
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def is_plain(value: Any) -> bool:
+    """Whether JSON can hold a setting, as a stored run must."""
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _class_default(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def default(field: dataclasses.Field[Any]) -> Any:
+    """A field's default as a setting, or None if that leaves it to the class. A dict would become a section."""
+    value = _class_default(field)
+    return frozen(value) if is_plain(value) and not isinstance(value, dict) else None
 
 
 @functools.cache
@@ -61,10 +81,13 @@ def model_class(name: str) -> type[nn.Module]:
 
 def build(cls: type[nn.Module], settings: Mapping[str, Any], *, dtype: Any, axis_name: str | None = None) -> nn.Module:
     """The module with these settings, and with the type and axis if it has fields for them."""
-    fields = {field.name for field in dataclasses.fields(cls)}
+    fields = {field.name: field for field in dataclasses.fields(cls)}
     values = {key: frozen(value) for key, value in settings.items() if key not in SUPPLIED}
     if unknown := values.keys() - fields:
         raise InputError(f"{cls.__name__} has no setting {min(unknown)!r}")
+    for key in [key for key, value in values.items() if value is None and default(fields[key]) is None]:
+        if _class_default(fields[key]) is not dataclasses.MISSING:
+            del values[key]
     return cls(
         **values, **{key: value for key, value in {"dtype": dtype, "axis_name": axis_name}.items() if key in fields}
     )

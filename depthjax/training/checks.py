@@ -88,7 +88,7 @@ def check_config(config: ConfigDict, device_count: int) -> None:
     for key, value in values.items():
         # The other fields of a user's model mean what the user likes.
         ours = built_in or key in measured or not key.startswith("model.")
-        if not configs.is_plain(value) or (value is None and ours and key not in measured):
+        if not registry.is_plain(value) or (value is None and ours and key not in measured):
             raise InputError(f"{key} is {value!r}; it should be text, a finite number, or a tuple of those")
         for wanted, (holds, keys) in _RULES.items():
             if ours and key in keys and value is not None and not holds(value):
