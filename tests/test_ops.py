@@ -10,9 +10,9 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from depthjax import ops
-from depthjax.ops import attention
+from depthjax.ops import attention, sampling
 from depthjax.ops.sampling import sample_shifted
-from tests.helpers import FIXTURES, scene
+from tests.helpers import FIXTURES, assert_trees_close, scene
 
 CAMERA = ops.Camera(20.0, 22.0, 7.2, 2.4)
 
@@ -50,6 +50,20 @@ def test_bilinear_sample_matches_scipy_inside_and_outside(padding, mode):
         ndimage.map_coordinates(i[..., 0], p.T[::-1], order=1, mode=mode).T for i, p in zip(image, xy, strict=True)
     ]
     assert_allclose(ops.bilinear_sample(image, xy, padding=padding)[..., 0], expected, atol=1e-5)
+
+
+def test_samplings_derivatives_loop_on_cpu_alone_and_equal_the_plain_ones(monkeypatch):
+    image, xy = normal(2, 5, 6, 3), normal(2, 7, 2, seed=1) * 3 + 2
+
+    def derivatives():
+        gradient = jax.grad(lambda *a: jnp.sin(ops.bilinear_sample(*a)).sum(), (0, 1))
+        return jax.jit(lambda *a: jax.jvp(gradient, a, a))  # The gradient, and a second derivative.
+
+    traced, looped = derivatives().trace(image, xy), derivatives()(image, xy)
+    for platform in ("cpu", "cuda", "tpu"):
+        assert ("stablehlo.while" in traced.lower(lowering_platforms=(platform,)).as_text()) == (platform == "cpu")
+    monkeypatch.setattr(sampling, "_weighted_sum", sampling._sum_at_once)
+    assert_trees_close(looped, derivatives()(image, xy), 1e-5)
 
 
 def test_bfloat16_features_are_sampled_at_float32_positions():

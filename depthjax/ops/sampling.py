@@ -4,6 +4,7 @@ Positions stay float32 whatever the features' type. Outside the image, `padding=
 pixel, and `padding="edge"` repeats the border.
 """
 
+import functools
 import math
 from typing import Literal
 
@@ -14,9 +15,10 @@ from depthjax.errors import require_choice
 from depthjax.ops.cameras import EXACT
 
 Padding = Literal["zeros", "edge"]
+Taps = list[tuple[jax.Array, jax.Array]]  # each an index and a weight
 
 
-def _taps(position: jax.Array, size: int, padding: Padding) -> list[tuple[jax.Array, jax.Array]]:
+def _taps(position: jax.Array, size: int, padding: Padding) -> Taps:
     """The (index, weight) of the two pixels around each position on one axis. Indices are always in range."""
     require_choice("padding", padding, ("zeros", "edge"))
     position = position.astype(jnp.float32)
@@ -42,7 +44,7 @@ def _as_float(image: jax.Array) -> jax.Array:
     return jnp.asarray(image, None if jnp.issubdtype(image.dtype, jnp.floating) else jnp.float32)
 
 
-def corners(xy: jax.Array, height: int, width: int, padding: Padding) -> list[tuple[jax.Array, jax.Array]]:
+def corners(xy: jax.Array, height: int, width: int, padding: Padding) -> Taps:
     """The (row-major index, weight) of the four pixels around each position."""
     return [
         (row * width + column, row_weight * column_weight)
@@ -51,18 +53,44 @@ def corners(xy: jax.Array, height: int, width: int, padding: Padding) -> list[tu
     ]
 
 
-def blend(pixels: jax.Array, taps: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+def _term(pixels: jax.Array, index: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(pixels, index, axis=-2, mode="promise_in_bounds") * weight
+
+
+def _sum_at_once(pixels: jax.Array, taps: Taps) -> jax.Array:
+    return functools.reduce(jnp.add, (_term(pixels, *tap) for tap in taps))
+
+
+def _sum_in_turn(pixels: jax.Array, taps: Taps) -> jax.Array:
+    """The same sum as a loop, whose gradient holds one tap's samples at a time."""
+    add = jax.checkpoint(lambda total, tap: (total + _term(pixels, *tap), None))
+    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *taps)
+    return jax.lax.scan(add, jnp.zeros_like(_term(pixels, *taps[0])), stacked)[0]
+
+
+@jax.jit
+def _sum_for_derivatives(pixels: jax.Array, taps: Taps) -> jax.Array:
+    """On CPU, the gradient of the sum at once stores every tap's samples and their cotangents: 2.7 times the memory."""
+    return jax.lax.platform_dependent(pixels, taps, cpu=_sum_in_turn, default=_sum_at_once)
+
+
+@jax.custom_jvp
+def _weighted_sum(pixels: jax.Array, taps: Taps) -> jax.Array:
+    return _sum_at_once(pixels, taps)
+
+
+_weighted_sum.defjvp(functools.partial(jax.jvp, _sum_for_derivatives))
+
+
+def blend(pixels: jax.Array, taps: Taps) -> jax.Array:
     """The weighted sum `[*batch, *points, C]` of `pixels` `[*batch, N, C]`, over `taps` of `[*batch, *points]`."""
     pixels = _as_float(pixels)
     batch, shape = pixels.shape[:-2], taps[0][0].shape
     flat = (*batch, math.prod(shape[len(batch) :]), 1)
     # Converted before the gather, so that the gradient's scatter adds up in float32.
     exact = pixels.astype(jnp.promote_types(pixels.dtype, jnp.float32))
-    terms = [
-        jnp.take_along_axis(exact, index.reshape(flat), axis=-2, mode="promise_in_bounds") * weight.reshape(flat)
-        for index, weight in taps
-    ]
-    return sum(terms[1:], terms[0]).astype(pixels.dtype).reshape(*shape, pixels.shape[-1])
+    total = _weighted_sum(exact, jax.tree.map(lambda part: part.reshape(flat), taps))
+    return total.astype(pixels.dtype).reshape(*shape, pixels.shape[-1])
 
 
 def bilinear_sample(image: jax.Array, xy: jax.Array, *, padding: Padding = "zeros") -> jax.Array:
