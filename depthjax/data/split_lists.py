@@ -47,10 +47,9 @@ class PublishedList:
 
     def locate(self, split_dir: Path | None, *near: Path) -> Path:
         """The list in `split_dir`, else `near` the data, else downloaded to the cache unless `split_dir` is given."""
-        if found := next(
-            filter(None, (self.find(root) for root in (split_dir, *near) if root and root.is_dir())), None
-        ):
-            return found
+        for root in (split_dir, *near):
+            if root and root.is_dir() and (found := self.find(root)):
+                return found
         if split_dir:
             raise InputError(f"{split_dir}: has no {self.name}; it is published at {self.url}")
         from depthjax.data.builder import download

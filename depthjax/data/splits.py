@@ -43,11 +43,14 @@ def evenly(frames: Sequence[Frame], count: int) -> list[Frame]:
     return [frames[i] for i in np.linspace(0, len(frames) - 1, min(count, len(frames))).astype(int)]
 
 
+def _own_validation(dataset: Dataset) -> Split | None:
+    return next((dataset.split(name) for name in _VALIDATION if name in dataset.splits), None)
+
+
 def training_and_validation(dataset: Dataset, split: str = "train") -> tuple[Sequence[Frame], Sequence[Frame]]:
     """The dataset's own validation split if it has one, else a part of its training split."""
     frames = named_split(dataset, split).frames
-    own = next((name for name in _VALIDATION if name in dataset.splits), None)
-    return (frames, dataset.split(own).frames) if own else hold_out(frames)
+    return (frames, own.frames) if (own := _own_validation(dataset)) else hold_out(frames)
 
 
 def named_split(dataset: Dataset, name: str, held_out_of: str | None = "train") -> Split:
@@ -71,8 +74,8 @@ def named_split(dataset: Dataset, name: str, held_out_of: str | None = "train") 
             return Split(frames, expected, own_list=any(split.own_list for split in splits))
     if name in dataset.splits or name not in _VALIDATION:
         return dataset.split(name)
-    if own := next((other for other in _VALIDATION if other in dataset.splits), None):
-        return dataset.split(own)
+    if own := _own_validation(dataset):
+        return own
     if held_out_of is None:
         raise InputError("the model was trained with data.validation=False, so it held out no validation frames")
     split = named_split(dataset, held_out_of)

@@ -58,10 +58,8 @@ def plan(
     if data is None or truth is not None:
         raise InputError("a model is scored on --data, and saved predictions on either --data or --truth")
     dataset, split = open_dataset(data, split_dir), split or chosen.split
-    frames, kind = (
-        named_split(dataset, split, _held_out_of(model, dataset)),
-        evaluator.choose_truth(dataset, chosen, truth_type),
-    )
+    frames = named_split(dataset, split, _held_out_of(model, dataset))
+    kind = evaluator.choose_truth(dataset, chosen, truth_type)
     if isinstance(model, str | os.PathLike):
         evaluation = evaluator.of_files(model, (dataset, frames, kind), chosen, depth_scale)
     else:
