@@ -133,6 +133,21 @@ def test_frames_that_changed_under_their_names_are_refused_and_moved_ones_are_no
     assert "mean brightness was" in attempt("a", status=2)
 
 
+@pytest.mark.parametrize("stereo", [True, False])
+def test_right_images_that_changed_are_refused_only_by_a_run_that_reads_them(cli, tmp_path, stereo):
+    source, right = write_folder(tmp_path / "a", splits=("train",)), tmp_path / "a/train/right"
+    settings = micro(changes={"data.sources": (source,), "num_steps": 1, "loss.photometric": float(stereo)})
+    command = *as_arguments(settings), "--workdir", tmp_path / "run"
+    cli(*command)
+    for change, message in (
+        (lambda: save_image(right / "f01.png", np.zeros((32, 96, 3), np.uint8)), "brightness in the second view was"),
+        ((right / "f01.png").unlink, "with a second view was 1, and is now 0.75"),
+        (lambda: right.rename(tmp_path / "elsewhere"), "with a second view was 1, and is now 0."),
+    ):
+        change()
+        assert (message if stereo else "has finished") in cli(*command, status=2 * stereo)
+
+
 def test_brackets_in_the_work_directory_lose_no_checkpoint(finished, tmp_path):
     for steps in (4, 6):
         train(micro(changes=EVERY_TWO | {"num_steps": steps, "tensorboard": True}), tmp_path / "runs [new]/a")

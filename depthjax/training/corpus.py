@@ -93,16 +93,18 @@ def digest(parts: Sequence[Part]) -> str:
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
 
 
-def means(parts: Sequence[Part]) -> dict[str, float]:
+def means(parts: Sequence[Part], second_view: str | None) -> dict[str, float]:
     """Means that change with the cameras, the depth scale or the images. A hash would change with the decoder too."""
     frames = [frame for part in parts for frame in part.training]
     sample = [(frame, part.truth_type) for part in parts for frame in evenly(part.training, _COMPARED)]
-    examples = list(ordered_map(lambda pair: load_example(*pair), sample))
+    examples = list(ordered_map(lambda pair: load_example(*pair, second_view), sample))
     values = {
         **{name: [getattr(frame.camera, name) for frame in frames] for name in Camera._fields},
         "baseline": _baselines(parts),
         "share of metric frames": [frame.metric for frame in frames],
+        "share of frames with a second view": [second_view in frame.views for frame in frames],
         "brightness": [example.image.mean() for example in examples],
+        "brightness in the second view": [example.view.image.mean() for example in examples if example.view],
         "depth": [example.depth.mean(dtype=float) for example in examples if example.depth is not None],
     }
     return {name: float(np.mean(found)) for name, found in values.items() if found}

@@ -53,7 +53,7 @@ def describe(config: ConfigDict, parts: Sequence[corpus.Part]) -> Description:
                     f"{config.init_from} has model.{key}={earlier[key]}, and this config sets {model[key]}, which "
                     f"changes its first predictions. To keep its own, give --config.model.{key}=None."
                 )
-    return Description(
+    description = Description(
         config.to_dict(),
         model,
         survey.framing,
@@ -63,8 +63,8 @@ def describe(config: ConfigDict, parts: Sequence[corpus.Part]) -> Description:
         survey.unsupervised_top,
         corpus.digest(parts),
         environment(),
-        corpus.means(parts),
     )
+    return dataclasses.replace(description, data_means=Plan(config, parts, description).data_means())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +95,10 @@ class Plan:
         # A user's model is promised one regardless.
         stereo = any("right" in frame.views for part in self.parts for frame in part.training)
         return "right" if stereo or self.config.model.name not in registry.BUILT_IN else None
+
+    def data_means(self) -> dict[str, float]:
+        """What tells the files that this run reads from others with the same names."""
+        return corpus.means(self.parts, self.second_view)
 
     def step(self, *, unroll: bool) -> Step:
         """One device's step."""

@@ -28,7 +28,7 @@ def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.
         return plan.describe(config, parts)
     stored = Description.of_run(directory)
     checks.check_same_run(stored.config, config, directory)
-    now = corpus.means(parts)
+    now = plan.Plan(config, parts, stored).data_means()
     changes = [
         f"; their mean {name} was {earlier:.5g}, and is now {now[name]:.5g}"
         for name, earlier in stored.data_means.items()
@@ -42,7 +42,7 @@ def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.
     origin = {key: stored.config[key] for key in ("init_from", "backbone_weights")}
     for key in (key for key in origin if config[key] and config[key] != origin[key]):
         log.warning(f"{directory}: continues from its own checkpoint; to start from {config[key]}, use a new --workdir")
-    settings, means = config.to_dict() | origin, stored.data_means or now
+    settings, means = config.to_dict() | origin, now | stored.data_means
     return dataclasses.replace(stored, config=settings, environment=plan.environment(), data_means=means)
 
 
