@@ -8,7 +8,7 @@ from depthjax.config import derive
 def get_config() -> ConfigDict:
     """The first three stages of an ImageNet ResNet18 stand in for the paper's pyramid."""
     return derive(
-        "default",
+        "v2depth_tiny",
         {
             "model": "PMPNet",
             "num_steps": 1000,
@@ -18,8 +18,6 @@ def get_config() -> ConfigDict:
             "model.encoder_blocks": (2, 2, 2),
             "model.features": 32,
             "model.shifts": 12,
-            "augment.max_zoom": 1.4,
-            "optimizer.learning_rate": 5e-4,
             "checkpoint_every": 250,
             "validation.every": 250,
         },

@@ -19,8 +19,11 @@ def get_config() -> ConfigDict:
             "model.stages": 2,
             "model.iterations": 2,
             "model.view_loss_weight": 0.02,  # At this size KITTI's disparity is mostly below one feature cell.
-            "augment.max_zoom": 1.7,
-            "optimizer.learning_rate": 5e-4,
+            "augment.max_zoom": 1.5,  # Not level zoom, which fails where the horizon moves; see docs/recipes.md.
+            "loss.depth": "abs_rel",
+            "loss.gradient": 2.0,
+            "optimizer.learning_rate": 1e-3,
+            "optimizer.backbone_rate": 0.3,
             "checkpoint_every": 300,
             "validation.every": 300,
         },
