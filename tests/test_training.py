@@ -146,6 +146,10 @@ def test_right_images_that_changed_are_refused_only_by_a_run_that_reads_them(cli
     ):
         change()
         assert (message if stereo else "has finished") in cli(*command, status=2 * stereo)
+    cli(*command[:-1], tmp_path / "without")
+    (tmp_path / "elsewhere").rename(right)
+    printed = cli(*command[:-1], tmp_path / "without", status=2 * stereo)
+    assert ("with a second view was 0, and is now 0.75" if stereo else "has finished") in printed
 
 
 def test_brackets_in_the_work_directory_lose_no_checkpoint(finished, tmp_path):
