@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import shutil
+import tempfile
 import types
 
 import jax
@@ -149,6 +150,14 @@ def test_rows_follow_a_prepared_dataset_that_was_made_again_in_the_same_place(tm
         shutil.rmtree(tmp_path / "prepared", ignore_errors=True)
         builder.prepare(open_dataset(write_folder(tmp_path / "source", 2, scale=scale)), tmp_path / "prepared")
         assert_trees_close(*stored(f"folder:{tmp_path / 'prepared'}")[:2])
+
+
+def test_preparing_leaves_nothing_in_the_temporary_directory(tmp_path, monkeypatch):
+    dataset = open_dataset(write_folder(tmp_path / "data", 1))
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    assert len(builder.prepare(dataset, tmp_path / "prepared").split("train").frames) == 1
+    assert not list(temporary.iterdir())
 
 
 def test_rows_are_not_stored_for_a_short_run_or_on_a_nearly_full_disk(tmp_path, monkeypatch):

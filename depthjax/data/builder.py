@@ -53,6 +53,11 @@ class _RecordWriter(tfds.core.writer.ExampleWriter):
                 writer.write(record)
 
 
+class _LocalInfo(tfds.core.DatasetInfo):
+    def initialize_from_bucket(self) -> None:
+        """Ours are not in TFDS's catalogue, and its lookup leaves a temporary directory behind."""
+
+
 class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Writes the record of each item in order, shard by shard."""
 
@@ -71,7 +76,7 @@ class DepthBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type
 
     def _info(self) -> tfds.core.DatasetInfo:
         assets = tfds.features.Sequence({"key": tfds.features.Text(), "content": np.str_})
-        return tfds.core.DatasetInfo(
+        return _LocalInfo(
             builder=self,
             description=f"{self.name}, prepared by depthjax. Cameras and poses are in {prepared.INDEX}.",
             features=tfds.features.FeaturesDict({"name": tfds.features.Text(), "assets": assets}),
