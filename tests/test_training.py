@@ -18,6 +18,7 @@ import safetensors.numpy
 
 import depthjax
 from depthjax import InputError, config, files, runtime
+from depthjax.data.readers import synthetic
 from depthjax.models import DepthOutput
 from depthjax.storage import checkpoints
 from depthjax.training import loop, train
@@ -37,6 +38,7 @@ from tests.helpers import (
     write_folder,
 )
 
+TEMPORAL = {"ablation": "tnf", "num_steps": 1, "model.stages": 1}
 EVERY_TWO = {"checkpoint_every": 2, "optimizer.schedule": "step", "optimizer.decay_at": (), "optimizer.warmup": 0}
 
 
@@ -150,6 +152,19 @@ def test_right_images_that_changed_are_refused_only_by_a_run_that_reads_them(cli
     (tmp_path / "elsewhere").rename(right)
     printed = cli(*command[:-1], tmp_path / "without", status=2 * stereo)
     assert ("with a second view was 0, and is now 0.75" if stereo else "has finished") in printed
+
+
+def test_next_frames_that_changed_are_refused_by_a_run_that_reads_them(tmp_path, monkeypatch):
+    settings, render = micro("V2Depth", TEMPORAL), synthetic.render
+    train(settings, tmp_path)
+
+    def darker(*scene):
+        image, depth = render(*scene)
+        return image // 2 if scene[3] else image, depth
+
+    monkeypatch.setattr(synthetic, "render", darker)
+    with pytest.raises(InputError, match="brightness in the second view was"):
+        train(settings, tmp_path)
 
 
 def test_brackets_in_the_work_directory_lose_no_checkpoint(finished, tmp_path):
@@ -414,7 +429,7 @@ def test_a_users_module_may_have_any_fields_and_a_wrong_output_is_explained(tmp_
 
 
 def test_the_temporal_model_evaluates_but_does_not_predict(tmp_path):
-    train(micro("V2Depth", {"ablation": "tnf", "num_steps": 1, "model.stages": 1}), tmp_path / "w")
+    train(micro("V2Depth", TEMPORAL), tmp_path / "w")
     model = depthjax.load(tmp_path / "w")
     flipping = dataclasses.replace(depthjax.evaluation.PROTOCOLS["plain"], flip="depth")
     assert len(depthjax.evaluation.evaluate(model, SCENES, flipping).frames) == 4
