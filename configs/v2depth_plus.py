@@ -21,7 +21,6 @@ def get_config() -> ConfigDict:
             "model.view_loss_weight": 0.02,
             "model.uncertainty": True,
             "augment.max_zoom": 1.5,
-            "augment.level_zoom": True,
             "loss.depth": "abs_rel",
             "loss.gradient": 2.0,
             "optimizer.learning_rate": 1e-3,
