@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import os
 import shutil
@@ -14,7 +15,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from depthjax import InputError, ops
+from depthjax import InputError, config, ops
 from depthjax.data import augment, batches, builder, open_dataset, row_cache, splits
 from depthjax.data.batches import Sampler, TrainingSet, stack, to_row
 from depthjax.data.tf_pipeline import tf_batches
@@ -241,6 +242,17 @@ def test_level_zoom_keeps_flat_ground_at_each_rows_canonical_depth():
         out = augment.augment(keys, batch, flip=False, colour=0, max_zoom=1.7, level_zoom=level)
         canonical = out.depth[:, 70:, 0] * camera.fx / out.camera.fx[:, None]
         assert np.allclose(canonical, ground[70:, 0], rtol=0.03) == level
+
+
+@pytest.mark.parametrize("name", [name for name in config.names() if name.endswith(("plus", "dino", "fast", "tiny"))])
+def test_configs_for_a_users_own_data_train_with_the_horizon_in_many_rows(name):
+    row = to_row(scene(), Framing(32, 96, 1.0), with_view=False)
+    keys = jax.random.split(jax.random.key(0), 256)
+    out = jax.jit(functools.partial(augment.augment, **config.load(name).augment))(keys, stack([row] * 256))
+    highest, middle, lowest = np.quantile((out.camera.cy + 0.5) / 32, (0.02, 0.5, 0.98))
+    assert highest < 0.38
+    assert lowest > 0.62
+    assert middle == pytest.approx(0.5, abs=0.02)
 
 
 def test_zoom_keeps_each_pixel_on_its_ray():

@@ -1,13 +1,15 @@
+import dataclasses
 import json
+import types
 
 import jax
 import numpy as np
 import pytest
 
 import depthjax
-from experiments import ablation, accuracy
+from experiments import ablation, accuracy, horizon
 from experiments.benchmark import calls, cases, programs, report, worker
-from tests.helpers import SCENES, write_folder
+from tests.helpers import SCENES, scene, write_folder
 
 
 def test_a_study_reports_mean_and_spread_and_does_not_repeat_finished_runs(tmp_path, monkeypatch):
@@ -39,6 +41,32 @@ def test_every_row_of_the_accuracy_table_is_a_valid_run_that_holds_out_frames_on
         plan = depthjax.training.cost.plan_for(accuracy.cell_config(accuracy.Cell(row, "kitti", 0), args), 1)
         assert (len(plan.parts[0].training), len(plan.parts[0].validation)) == (10 - held, held)
         assert bool(plan.parts[0].training[0].truths) != row.endswith("stereo")
+
+
+@pytest.mark.parametrize("finer", [1, 2])
+def test_crops_expose_a_model_that_takes_depth_from_the_row_and_not_one_that_knows_the_horizon(finer):
+    def ground(camera, size):
+        below = np.arange(size[0])[:, None].repeat(size[1], 1) - camera.cy
+        return np.where(below > 0.1 * size[0], 1.6 * camera.fy / np.maximum(below, 1), 70)
+
+    example = scene(source="synthetic:test=1,size=200x300")
+    truth = ground(example.camera.resized(finer, finer), (200 * finer, 300 * finer))
+    example = dataclasses.replace(example, depth=np.where(truth < 12, truth, 0))
+
+    def errors(believed):
+        maps = lambda image, camera: (ground(believed(camera, len(image)), image.shape), None)
+        return horizon.errors(types.SimpleNamespace(network_maps=maps), [example])
+
+    assert max(errors(lambda camera, _: camera).values()) < 0.01
+    by_row = errors(lambda camera, height: camera._replace(cy=(height - 1) / 2))
+    assert {name for name, error in by_row.items() if error > 0.1} == {"low", "bottom", "top"}
+
+
+def test_the_horizon_study_scores_whole_frames_as_the_evaluator_does(runs, model, tmp_path):
+    horizon.main([f"a={runs('V2Depth')}", f"--data={SCENES}", f"--out={tmp_path}"])
+    (run,) = json.loads((tmp_path / "horizon.json").read_text())["runs"]["a"]
+    scored = depthjax.evaluation.evaluate(model, SCENES, "plain", split="validation")
+    assert run["whole"] == pytest.approx(scored.metrics["abs_rel"])
 
 
 def test_flops_count_products_convolutions_and_loops():
