@@ -3,7 +3,7 @@
 import argparse
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ import depthjax
 from depthjax import files
 from depthjax.data import Example, load_example, open_dataset
 from depthjax.data.splits import named_split
+from depthjax.evaluation.api import held_out_of
 from depthjax.evaluation.evaluator import Predictor
 from depthjax.training.plan import environment
 
@@ -44,7 +45,7 @@ def cropped(example: Example, kept: float, above: float) -> Example:
     )
 
 
-def errors(model: Predictor, examples: Sequence[Example]) -> dict[str, float]:
+def errors(model: Predictor, examples: Iterable[Example]) -> dict[str, float]:
     """The mean abs_rel under `plain`, for each crop. The model is told the true focal length."""
 
     def error(example: Example) -> float:
@@ -52,7 +53,8 @@ def errors(model: Predictor, examples: Sequence[Example]) -> dict[str, float]:
         depth, _ = model.network_maps(example.image, example.camera)
         return depthjax.evaluation.score(depth, example.depth, "plain")["abs_rel"]
 
-    return {name: float(np.mean([error(cropped(e, *crop)) for e in examples])) for name, crop in CROPS.items()}
+    rows = [[error(cropped(example, *crop)) for crop in CROPS.values()] for example in examples]
+    return dict(zip(CROPS, np.mean(rows, 0).tolist(), strict=True))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -65,10 +67,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     dataset = open_dataset(args.data)
     truth = dataset.truth_type(None)
-    examples = [load_example(f, truth) for f in named_split(dataset, args.split, "train").frames if truth in f.truths]
     runs = collections.defaultdict(list)
-    for label, run in (model.split("=", 1) for model in args.models):
-        runs[label].append(errors(depthjax.load(run), examples))
+    for label, run in (pair.split("=", 1) for pair in args.models):
+        model = depthjax.load(run)
+        frames = named_split(dataset, args.split, held_out_of(model, dataset)).frames
+        runs[label].append(errors(model, (load_example(frame, truth) for frame in frames if truth in frame.truths)))
         print(run, {name: round(value, 3) for name, value in runs[label][-1].items()}, flush=True)
     files.write_json(args.out / "horizon.json", {"environment": environment(), "split": args.split, "runs": runs})
 

@@ -9,7 +9,7 @@ import pytest
 import depthjax
 from experiments import ablation, accuracy, horizon
 from experiments.benchmark import calls, cases, programs, report, worker
-from tests.helpers import SCENES, scene, write_folder
+from tests.helpers import SCENES, micro, scene, write_folder
 
 
 def test_a_study_reports_mean_and_spread_and_does_not_repeat_finished_runs(tmp_path, monkeypatch):
@@ -62,8 +62,10 @@ def test_crops_expose_a_model_that_takes_depth_from_the_row_and_not_one_that_kno
     assert {name for name, error in by_row.items() if error > 0.1} == {"low", "bottom", "top"}
 
 
-def test_the_horizon_study_scores_whole_frames_as_the_evaluator_does(runs, model, tmp_path):
-    horizon.main([f"a={runs('V2Depth')}", f"--data={SCENES}", f"--out={tmp_path}"])
+def test_the_horizon_study_scores_the_frames_that_a_run_held_out_as_the_evaluator_does(tmp_path):
+    depthjax.training.train(micro("PMPNet", {"num_steps": 1, "data.split": "train:10"}), tmp_path / "run")
+    model = depthjax.load(tmp_path / "run")
+    horizon.main([f"a={tmp_path / 'run'}", f"--data={SCENES}", f"--out={tmp_path}"])
     (run,) = json.loads((tmp_path / "horizon.json").read_text())["runs"]["a"]
     scored = depthjax.evaluation.evaluate(model, SCENES, "plain", split="validation")
     assert run["whole"] == pytest.approx(scored.metrics["abs_rel"])

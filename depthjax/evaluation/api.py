@@ -13,7 +13,7 @@ from depthjax.evaluation.results import Result
 from depthjax.storage.description import Description
 
 
-def _held_out_of(model: object, dataset: Dataset) -> str | None:
+def held_out_of(model: object, dataset: Dataset) -> str | None:
     """The split of `dataset` from which a model's run took its validation frames, or None if it took none."""
     if not isinstance(description := getattr(model, "description", None), Description):
         return "train"
@@ -58,7 +58,7 @@ def plan(
     if data is None or truth is not None:
         raise InputError("a model is scored on --data, and saved predictions on either --data or --truth")
     dataset, split = open_dataset(data, split_dir), split or chosen.split
-    frames = named_split(dataset, split, _held_out_of(model, dataset))
+    frames = named_split(dataset, split, held_out_of(model, dataset))
     kind = evaluator.choose_truth(dataset, chosen, truth_type)
     if isinstance(model, str | os.PathLike):
         evaluation = evaluator.of_files(model, (dataset, frames, kind), chosen, depth_scale)
