@@ -60,7 +60,7 @@ def errors(model: Predictor, examples: Iterable[Example]) -> dict[str, float]:
 def main(argv: Sequence[str] | None = None) -> None:
     """The command."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", metavar="LABEL=RUN", help="runs with one label are averaged")
+    parser.add_argument("models", nargs="+", metavar="LABEL=RUN", help="runs with one label are listed together")
     parser.add_argument("--data", required=True, metavar="DATASET:SOURCE")
     parser.add_argument("--split", default="validation")
     parser.add_argument("--out", type=Path, default=Path("experiments/results"))
