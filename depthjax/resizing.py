@@ -1,5 +1,6 @@
 """Resizing, in time that grows with the pixels. Sizes are (height, width), and pixel centres lie on integers."""
 
+import functools
 import math
 from typing import TypeVar
 
@@ -66,6 +67,33 @@ def resize_on_device(images: jax.Array, size: Size) -> jax.Array:
             images = blocks.reshape(blocks.shape[0], -1, *blocks.shape[3:])[:, :target]
         images = images.swapaxes(1, 2)
     return images.astype(np.float32)
+
+
+def _by_matrices(x: jax.Array, size: tuple[int, ...]) -> jax.Array:
+    return jax.image.resize(x, (x.shape[0], *size, x.shape[-1]), "bilinear")
+
+
+def _by_taps(x: jax.Array, size: tuple[int, ...]) -> jax.Array:
+    dtype = x.dtype
+    for axis, target in zip((1, 2), size, strict=True):
+        if x.shape[axis] != target:
+            pixels, weights = _filter(x.shape[axis], target, 1)
+            taps = zip(pixels.T, weights.T.reshape(-1, target, *[1] * (3 - axis)), strict=True)
+            x = functools.reduce(jnp.add, [x.take(index, axis, mode="clip") * weight for index, weight in taps])
+    return x.astype(dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def resize_features(x: jax.Array, size: tuple[int, ...]) -> jax.Array:
+    """`jax.image.resize`'s bilinear filter for floats `[B, H, W, C]`, as a sum that XLA fuses into what follows.
+
+    Derivatives and TPUs keep that function's matrix products, in place of scatters and gathers.
+    """
+    # `lax.platform_dependent` has no ONNX form.
+    return (_by_matrices if jax.default_backend() == "tpu" else _by_taps)(x, size)
+
+
+resize_features.defjvp(lambda size, *pairs: jax.jvp(functools.partial(_by_matrices, size=size), *pairs))
 
 
 def resize_bilinear(values: Array, size: Size, *, align_corners: bool = False) -> Array:

@@ -6,9 +6,11 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from depthjax import ops
 from depthjax.ops.cameras import over_grid
+from depthjax.resizing import resize_features
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -51,7 +53,7 @@ def metres_per_canonical(camera: ops.Camera, canonical_focal: float) -> jax.Arra
 
 def resize(x: jax.Array, size: tuple[int, ...]) -> jax.Array:
     """Resizes `x` bilinearly to a height and width."""
-    return jax.image.resize(x, (x.shape[0], *size, x.shape[-1]), "bilinear")
+    return x if x.shape[1:3] == size else resize_features(x, size)
 
 
 def fourier_features(x: jax.Array, octaves: int) -> jax.Array:
@@ -90,7 +92,7 @@ class ConvexUpsampler(nn.Module):
     def __call__(self, values: jax.Array, features: jax.Array) -> jax.Array:
         logits = Head(self.hidden, 9 * self.factor**2, self.dtype, last_size=1)(features)
         # Start near bilinear interpolation. Equal weights would start with blocks, and lose that many steps.
-        fine = (jnp.arange(self.factor) + 0.5) / self.factor - 0.5
-        hat = jnp.maximum(1 - jnp.abs(fine - jnp.arange(-1, 2)[:, None]), 0.02)
-        prior = jnp.log(hat[:, None, :, None] * hat[None, :, None, :]).reshape(-1)
+        fine = (np.arange(self.factor) + 0.5) / self.factor - 0.5
+        hat = np.maximum(1 - np.abs(fine - np.arange(-1, 2)[:, None]), 0.02).astype(np.float32)
+        prior = np.log(hat[:, None, :, None] * hat[None, :, None, :]).reshape(-1)
         return ops.convex_upsample(values, logits + prior, self.factor)

@@ -37,7 +37,7 @@ class OnBackbone(nn.Module):
     axis_name: str | None
 
     @nn.nowrap
-    def levels(self, x: jax.Array, *, train: bool, counted: jax.Array | None = None) -> list[jax.Array]:
+    def levels(self, x: jax.Array, *, train: bool, counted: int | None = None) -> list[jax.Array]:
         """Maps with `features` channels at about 1/8, 1/16 and beyond. Each includes all coarser ones."""
         require_choice("model.backbone", self.backbone, BACKBONES)
         options = self.width, self.blocks, self.remat, self.dtype, self.axis_name

@@ -76,7 +76,7 @@ class DINOv2(nn.Module):
         return [quarters.reshape(batch, 2 * height, 2 * width, features), levels[-1]]
 
     @nn.compact
-    def __call__(self, x: jax.Array, *, train: bool = False, counted: jax.Array | None = None) -> list[jax.Array]:
+    def __call__(self, x: jax.Array, *, train: bool = False, counted: int | None = None) -> list[jax.Array]:
         grid = tuple(max(round(side / PATCH), 1) for side in x.shape[1:3])
         embed = nn.Conv(
             self.width, (PATCH, PATCH), PATCH, "VALID", dtype=self.dtype, kernel_init=default_init, name="patches"

@@ -13,13 +13,38 @@ from depthjax.models.layers import conv
 
 NORMS = {"conv1": "bn1", "conv2": "bn2", "downsample_0": "downsample_1", "stem": "stem_norm"}  # by convolution
 NORM_EPSILON = 1e-5
+_MOMENTUM = 0.9
 
 
-def normalised_conv(owner: Any, train: bool, counted: jax.Array | None = None) -> Callable[..., jax.Array]:
+class BatchNorm(nn.Module):
+    """`nn.BatchNorm` with momentum 0.9, as one product and one sum, whose gradient reads the features less often."""
+
+    dtype: Any
+    axis_name: str | None
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, train: bool, counted: int | None = None) -> jax.Array:
+        """Only the first `counted` images enter the statistics; by default all."""
+        x, spec = x.astype(jnp.promote_types(x.dtype, jnp.float32)), (x.shape[-1:], jnp.float32)
+        scale, bias = self.param("scale", nn.initializers.ones, *spec), self.param("bias", nn.initializers.zeros, *spec)
+        running = [self.variable("batch_stats", *start, *spec) for start in (("mean", jnp.zeros), ("var", jnp.ones))]
+        mean, variance = (average.value for average in running)
+        if train:
+            moments = jnp.stack([x[:counted].mean((0, 1, 2)), jnp.square(x[:counted]).mean((0, 1, 2))])
+            alone = self.axis_name is None or self.is_initializing()
+            mean, square = moments if alone else jax.lax.pmean(moments, self.axis_name)
+            variance = jnp.maximum(square - mean**2, 0)
+        if train and not self.is_initializing():
+            for average, value in zip(running, (mean, variance), strict=True):
+                average.value = _MOMENTUM * average.value + (1 - _MOMENTUM) * value
+        gain = scale * jax.lax.rsqrt(variance + NORM_EPSILON)
+        return (x * gain + (bias - mean * gain)).astype(self.dtype)
+
+
+def normalised_conv(owner: Any, train: bool, counted: int | None = None) -> Callable[..., jax.Array]:
     """Returns `layer(name, x, features, size, **options)`: a convolution and its batch norm, in the module `owner`.
 
-    Only the images marked in `counted` `[B]` enter the statistics. If a convolution's parameters include a bias, its
-    norm has been folded into them for prediction.
+    If a convolution's parameters include a bias, its norm has been folded into them for prediction.
     """
 
     def layer(name: str, x: jax.Array, features: int, size: int, **options: Any) -> jax.Array:
@@ -27,9 +52,7 @@ def normalised_conv(owner: Any, train: bool, counted: jax.Array | None = None) -
         x = conv(features, size, owner.dtype, use_bias=folded, name=name, **options)(x)
         if folded:
             return x
-        settings = {"dtype": owner.dtype, "axis_name": owner.axis_name, "name": NORMS[name]}
-        mask = None if counted is None else counted[:, None, None, None]
-        return nn.BatchNorm(not train, momentum=0.9, epsilon=NORM_EPSILON, **settings)(x, mask=mask)
+        return BatchNorm(owner.dtype, owner.axis_name, name=NORMS[name])(x, train=train, counted=counted)
 
     return layer
 
@@ -43,10 +66,11 @@ class BasicBlock(nn.Module):
     train: bool
     dtype: Any
     axis_name: str | None
+    counted: int | None = None
 
     @nn.compact
-    def __call__(self, x: jax.Array, counted: jax.Array | None = None) -> jax.Array:
-        layer = normalised_conv(self, self.train, counted)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        layer = normalised_conv(self, self.train, self.counted)
         y = nn.relu(layer("conv1", x, self.features, 3, stride=self.stride, dilation=self.dilation))
         y = layer("conv2", y, self.features, 3, dilation=self.dilation)
         if x.shape[-1] != self.features or self.stride != 1:
@@ -54,13 +78,22 @@ class BasicBlock(nn.Module):
         return nn.relu(x + y)
 
 
-def _max_pool(x: jax.Array) -> jax.Array:
-    """3x3 with stride 2. `nn.max_pool` under vmap has no ONNX form; slices do."""
-    x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], mode="edge")
+def rectified_pool(x: jax.Array) -> jax.Array:
+    """ReLU, and the maximum over 3x3 with stride 2.
+
+    `nn.max_pool` has no ONNX form under vmap, and on CPU its gradient takes several times as long.
+    """
     for axis in (1, 2):
-        taps = (jax.lax.slice_in_dim(x, start, x.shape[axis] - 2 + start, 2, axis) for start in range(3))
-        x = functools.reduce(jnp.maximum, taps)
-    return x
+        part = functools.partial(jax.lax.slice_in_dim, axis=axis)
+        if x.shape[axis] % 2:
+            x = jnp.concatenate([x, part(x, -1, None)], axis)
+        # Pairs, as the gradient of a strided slice would spread its values out among zeros.
+        pairs = x.reshape(*x.shape[:axis], x.shape[axis] // 2, 2, *x.shape[axis + 1 :])
+        centre, after = (jax.lax.index_in_dim(pairs, index, axis + 1, keepdims=False) for index in range(2))
+        before = jnp.concatenate([part(after, 0, 1), part(after, 0, -1)], axis)
+        # The gradient of `maximum` would look for ties, to share between them.
+        x = functools.reduce(lambda a, b: jnp.where(a > b, a, b), (before, after, centre))
+    return nn.relu(x)
 
 
 def block_class(remat: bool) -> Any:
@@ -88,13 +121,13 @@ class ResNet18(nn.Module):
         return levels[1:]
 
     @nn.compact
-    def __call__(self, x: jax.Array, *, train: bool = False, counted: jax.Array | None = None) -> list[jax.Array]:
-        x = _max_pool(nn.relu(normalised_conv(self, train, counted)("conv1", x, self.width, 7, stride=2)))
+    def __call__(self, x: jax.Array, *, train: bool = False, counted: int | None = None) -> list[jax.Array]:
+        x = rectified_pool(normalised_conv(self, train, counted)("conv1", x, self.width, 7, stride=2))
         pyramid = []
         for stage, count in enumerate(self.blocks):
             for block in range(count):
                 stride = 2 if stage > 0 and block == 0 else 1
-                options = self.width * 2**stage, stride, 1, train, self.dtype, self.axis_name
-                x = block_class(self.remat)(*options, name=f"layer{stage + 1}_{block}")(x, counted)
+                options = self.width * 2**stage, stride, 1, train, self.dtype, self.axis_name, counted
+                x = block_class(self.remat)(*options, name=f"layer{stage + 1}_{block}")(x)
             pyramid.append(x)
         return pyramid

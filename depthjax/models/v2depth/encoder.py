@@ -13,7 +13,7 @@ class Encoder(OnBackbone):
     """A backbone with a light top-down path. Returns `features` channels at 1/8."""
 
     @nn.compact
-    def __call__(self, x: jax.Array, *, train: bool, counted: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, *, train: bool, counted: int | None = None) -> jax.Array:
         finest = self.levels(x, train=train, counted=counted)[0]
         grid = x.shape[1] // STRIDE, x.shape[2] // STRIDE
         return conv(self.features, 3, self.dtype)(nn.relu(resize(finest, grid)))

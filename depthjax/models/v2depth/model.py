@@ -105,7 +105,7 @@ class V2Depth(nn.Module):
         else:
             # One pass for both views. Only the reference enters the batch statistics, so nothing leaks into it.
             both = jnp.concatenate([x, network_input(view.image, STRIDE, self.dtype)])
-            reference, second = jnp.split(feature_net(both, train=train, counted=jnp.arange(2 * batch) < batch), 2)
+            reference, second = jnp.split(feature_net(both, train=train, counted=batch), 2)
 
         log_depth = _bounded(Head(self.hidden, 1, self.dtype, name="depth_head")(reference)[..., 0])
         estimates = [upsampler(name="initial_upsampler")(log_depth, reference)]

@@ -1,0 +1,82 @@
+"""The layers that replace a library's for speed, each against that library's."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from depthjax.models.backbones.resnet import BatchNorm, rectified_pool
+from depthjax.resizing import resize_features
+from tests.helpers import assert_trees_close
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def with_gradients(function, *arguments):
+    def both(*values):
+        result, pull_back = jax.vjp(function, *values)
+        return result, pull_back(jax.tree.map(lambda x: normal(*x.shape, seed=9), result))
+
+    return jax.jit(both)(*arguments)
+
+
+@pytest.mark.parametrize(("train", "counted"), [(False, None), (True, None), (True, 2)])
+def test_batch_norm_is_flaxs_over_two_devices(train, counted):
+    x, params = 3 + 2 * normal(2, 3, 4, 5, 6), {"scale": normal(6, seed=1), "bias": normal(6, seed=2)}
+    stats = {"mean": normal(6, seed=3), "var": np.exp(normal(6, seed=4))}
+    mask = None if counted is None else (np.arange(3) < counted)[:, None, None, None]
+
+    def run(module, **options):
+        def device(params, x):
+            return module.apply({"params": params, "batch_stats": stats}, x, mutable=["batch_stats"], **options)
+
+        return with_gradients(jax.vmap(device, (None, 0), axis_name="devices"), params, x)
+
+    expected = run(nn.BatchNorm(not train, momentum=0.9, axis_name="devices"), mask=mask)
+    assert_trees_close(run(BatchNorm(jnp.float32, "devices"), train=train, counted=counted), expected, 1e-4)
+
+
+def test_batch_norm_starts_as_flaxs_and_takes_bfloat16_statistics_in_float32():
+    x, key = (20 + normal(2, 8, 8, 3)).astype(jnp.bfloat16), jax.random.key(0)
+    result, variables = BatchNorm(jnp.bfloat16, "devices").init_with_output(key, x, train=True)
+    expected, start = nn.BatchNorm(False, dtype=jnp.bfloat16, axis_name="devices").init_with_output(key, x)
+    jax.tree.map(functools.partial(assert_array_equal, strict=True), variables, start)
+    assert result.dtype == jnp.bfloat16
+    assert_allclose(np.float32(result), np.float32(expected), atol=0.02)
+
+
+@pytest.mark.parametrize("size", [(6, 8), (7, 5), (1, 2)])
+def test_the_pool_and_its_gradient_are_flaxs(size):
+    x = normal(2, *size, 3) - 0.8  # So that some windows are wholly negative.
+    expected = with_gradients(lambda x: nn.max_pool(nn.relu(x), (3, 3), (2, 2), [(1, 1)] * 2), x)
+    assert_trees_close(with_gradients(rectified_pool, x), expected, 1e-6)
+
+
+def test_a_flat_region_passes_each_pooled_gradient_on_once():
+    gradient = jax.jit(jax.grad(lambda x: rectified_pool(x).sum()))(np.ones((1, 5, 6, 1), np.float32))
+    assert gradient.sum() == 9
+
+
+@pytest.mark.parametrize("size", [(18, 24), (3, 3), (12, 5), (9, 13), (1, 1)])
+def test_resized_features_and_their_gradient_are_jaxs(size):
+    x = normal(2, 9, 12, 3)
+    ours = functools.partial(resize_features, size=size)
+    expected = with_gradients(lambda x: jax.image.resize(x, (2, *size, 3), "bilinear"), x)
+    assert_allclose(jax.jit(ours)(x), expected[0], atol=1e-5)
+    assert_trees_close(with_gradients(ours, x), expected, 1e-5)
+    assert jax.eval_shape(ours, x.astype(jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize(("platform", "operation"), [("gpu", "gather"), ("tpu", "dot_general")])
+def test_resizing_gathers_except_on_a_tpu_and_never_scatters(monkeypatch, platform, operation):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    x, resize = normal(1, 4, 4, 2), lambda x: resize_features(x, (8, 8))
+    program = str(jax.make_jaxpr(resize)(x))
+    assert [name for name in ("gather", "dot_general") if name in program] == [operation]
+    assert "scatter" not in str(jax.make_jaxpr(jax.grad(lambda x: resize(x).sum()))(x))
