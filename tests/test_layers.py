@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from depthjax.models import convolution, layers
 from depthjax.models.backbones.resnet import BatchNorm, rectified_pool
 from depthjax.resizing import resize_features
 from tests.helpers import assert_trees_close
@@ -80,3 +81,37 @@ def test_resizing_gathers_except_on_a_tpu_and_never_scatters(monkeypatch, platfo
     program = str(jax.make_jaxpr(resize)(x))
     assert [name for name in ("gather", "dot_general") if name in program] == [operation]
     assert "scatter" not in str(jax.make_jaxpr(jax.grad(lambda x: resize(x).sum()))(x))
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation"),
+    [((3, 3), 1, 1), ((3, 3), 1, 4), ((1, 5), 1, 1), ((5, 1), 1, 1), ((1, 1), 2, 1), ((3, 3), 2, 2), ((7, 7), 3, 1)],
+)
+def test_a_convolutions_gradients_by_products_are_flaxs(monkeypatch, size, stride, dilation):
+    monkeypatch.setattr(convolution, "FEWEST_PIXELS", 0)
+    x, variables = normal(2, 7, 10, 3), {"params": {"kernel": normal(*size, 3, 4, seed=1), "bias": normal(4)}}
+    ours = layers.conv(4, size, jnp.float32, stride=stride, dilation=dilation)
+    plain = nn.Conv(4, size, stride, [(k // 2 * dilation,) * 2 for k in size], kernel_dilation=dilation)
+    assert_trees_close(with_gradients(ours.apply, variables, x), with_gradients(plain.apply, variables, x), 1e-4)
+
+
+def test_gradients_by_products_hold_under_vmap_and_a_second_derivative(monkeypatch):
+    monkeypatch.setattr(convolution, "FEWEST_PIXELS", 0)
+
+    def curvature(module):
+        loss = lambda kernel, x: jnp.sin(jax.vmap(module.apply, (None, 0))({"params": {"kernel": kernel}}, x)).sum()
+        point = normal(3, 3, 2, 2), normal(3, 2, 4, 5, 2, seed=1)
+        return jax.jit(lambda *point: jax.jvp(jax.grad(loss, (0, 1)), point, point))(*point)
+
+    ours, plain = layers.conv(2, 3, jnp.float32, use_bias=False), nn.Conv(2, (3, 3), use_bias=False)
+    assert_trees_close(curvature(ours), curvature(plain), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("platform", "side", "by_products"), [("cpu", 32, True), ("cpu", 31, False), ("gpu", 32, False)]
+)
+def test_only_large_maps_on_a_cpu_take_their_gradient_by_products(monkeypatch, platform, side, by_products):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    module, x = layers.conv(2, 3, jnp.float32, use_bias=False), normal(1, side, side, 2)
+    gradient = jax.grad(lambda kernel: module.apply({"params": {"kernel": kernel}}, x).sum())
+    assert ("dot_general" in str(jax.make_jaxpr(gradient)(normal(3, 3, 2, 2)))) == by_products

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from depthjax import ops
+from depthjax.models.convolution import Window, convolve
 from depthjax.ops.cameras import over_grid
 from depthjax.resizing import resize_features
 
@@ -27,8 +28,10 @@ def conv(
     """A convolution padded equally on both sides, as PyTorch pads; Flax's "SAME" differs when strided."""
     kernel = (size, size) if isinstance(size, int) else size
     options.setdefault("kernel_init", default_init)
-    padding = [(k // 2 * dilation,) * 2 for k in kernel]
-    return nn.Conv(features, kernel, stride, padding, kernel_dilation=dilation, dtype=dtype, **options)
+    window = Window(stride, dilation)
+    if jax.default_backend() == "cpu" and dtype == jnp.float32:  # bfloat16 here is a rehearsal for an accelerator.
+        options["conv_general_dilated"] = lambda x, weights, *_, **__: convolve(x, weights, window)
+    return nn.Conv(features, kernel, stride, window.padding(kernel), kernel_dilation=dilation, dtype=dtype, **options)
 
 
 def dense(features: int, dtype: Any, **options: Any) -> nn.Dense:
