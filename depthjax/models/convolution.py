@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-FEWEST_PIXELS = 1024  # Of an image's output. Below this the products gain nothing, and take longer to compile.
+FEWEST_PIXELS = 1024  # Of an image's output. Each layer's products are a loop to compile; 400 was no faster.
 
 
 class Window(NamedTuple):
