@@ -149,6 +149,13 @@ def test_row_renderer_equals_casting_rays_from_the_other_camera():
     assert_allclose(ops.render_rows(features, weights, shifts), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("batch", [(1,), (1, 2), (2, 1, 1)])
+def test_sampling_keeps_batch_axes_of_one(batch):
+    image, xy = normal(*batch, 3, 4, 2), normal(*batch, 1, 5, 2, seed=1) + 1
+    expected = [ops.bilinear_sample(image[index], xy[index]) for index in np.ndindex(batch)]
+    assert_allclose(ops.bilinear_sample(image, xy), np.reshape(expected, (*batch, 1, 5, 2)), atol=1e-6, strict=True)
+
+
 def test_convex_upsampling_matches_a_loop():
     values, logits = normal(3, 4), normal(3, 4, 36, seed=1) * 3
     padded, expected = np.pad(values, 1, mode="edge"), np.zeros((6, 8))
@@ -156,6 +163,17 @@ def test_convex_upsampling_matches_a_loop():
         weights = np.exp(logits[y // 2, x // 2].reshape(3, 3, 2, 2)[:, :, y % 2, x % 2])
         expected[y, x] = (weights * padded[y // 2 :, x // 2 :][:3, :3]).sum() / weights.sum()
     assert_allclose(ops.convex_upsample(values, logits, 2), expected, atol=1e-5)
+
+
+def test_convex_upsampling_with_huge_logits_copies_one_neighbour_and_has_finite_gradients():
+    values, logits = normal(3, 4), np.full((3, 4, 9, 4), -1e30, np.float32)
+    logits[..., 4, :] = 1e30
+    upsample = lambda *arguments: ops.convex_upsample(*arguments, 2)
+    fine, pull_back = jax.vjp(upsample, jnp.asarray(values), logits.reshape(3, 4, 36))
+    assert_allclose(fine, values.repeat(2, 0).repeat(2, 1), rtol=1e-6)
+    by_value, by_logit = pull_back(jnp.ones_like(fine))
+    assert_allclose(by_value, 4)
+    assert_allclose(by_logit, 0, atol=1e-6)
 
 
 def test_correlation_matches_a_loop_and_clamps_at_the_edge():

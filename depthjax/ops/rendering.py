@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from depthjax.ops.cameras import EXACT
 from depthjax.ops.sampling import mix_rows, precision_for, shift_matrices
 
 
@@ -24,7 +25,9 @@ def volume_render(
 ) -> tuple[jax.Array, jax.Array]:
     """Composites `values` `[..., S, C]` along each ray. Returns the result `[..., C]` and the weights `[..., S]`."""
     weights = rendering_weights(density, spacing, opaque_end=opaque_end)
-    return (weights[..., None] * values).sum(-2).astype(values.dtype), weights
+    # Multiplying and then summing takes JAX 0.10 thirty times as long on CPU.
+    composite = jnp.einsum("...s,...sc->...c", weights, values, precision=EXACT)
+    return composite.astype(values.dtype), weights
 
 
 def render_rows(features: jax.Array, weights: jax.Array, shifts: jax.Array) -> jax.Array:

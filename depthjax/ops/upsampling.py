@@ -1,5 +1,7 @@
 """Learned upsampling that cannot overshoot, as introduced by RAFT (Teed and Deng, 2020)."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -19,7 +21,9 @@ def convex_upsample(values: jax.Array, logits: jax.Array, factor: int) -> jax.Ar
     if logits.shape != (*values.shape, 9 * factor**2):
         raise ValueError(f"logits must have shape {(*values.shape, 9 * factor**2)}, not {logits.shape}")
     padded = jnp.pad(values.astype(jnp.float32), [(0, 0)] * len(batch) + [(1, 1), (1, 1)], mode="edge")
-    neighbours = jnp.stack([padded[..., y : y + height, x : x + width] for y in range(3) for x in range(3)], -1)
-    weights = jax.nn.softmax(logits.astype(jnp.float32).reshape(*values.shape, 9, factor**2), axis=-2)
-    fine = (weights * neighbours[..., None]).sum(-2).reshape(*values.shape, factor, factor)
-    return jnp.swapaxes(fine, -2, -3).reshape(*batch, height * factor, width * factor)
+    neighbours = [padded[..., y : y + height, x : x + width, None] for y in range(3) for x in range(3)]
+    logits = logits.astype(jnp.float32).reshape(*values.shape, 9, factor**2)
+    # The softmax's sums are written out. As reductions, JAX 0.10's gradient takes several times as long on CPU.
+    weights = jnp.unstack(jnp.exp(logits - jax.lax.stop_gradient(logits).max(-2, keepdims=True)), axis=-2)
+    fine = functools.reduce(jnp.add, map(jnp.multiply, weights, neighbours)) / functools.reduce(jnp.add, weights)
+    return fine.reshape(*values.shape, factor, factor).swapaxes(-2, -3).reshape(*batch, height * factor, width * factor)
