@@ -11,7 +11,6 @@ import numpy as np
 from depthjax import ops
 from depthjax.models.convolution import Window, convolve
 from depthjax.ops.cameras import over_grid
-from depthjax.resizing import resize_features
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -23,11 +22,19 @@ default_init = nn.initializers.lecun_uniform()
 
 
 def conv(
-    features: int, size: int | tuple[int, int], dtype: Any, *, stride: int = 1, dilation: int = 1, **options: Any
+    features: int,
+    size: int | tuple[int, int],
+    dtype: Any,
+    *,
+    stride: int = 1,
+    dilation: int = 1,
+    use_bias: bool = True,
+    kernel_init: nn.initializers.Initializer = default_init,
+    name: str | None = None,
 ) -> nn.Conv:
     """A convolution padded equally on both sides, as PyTorch pads; Flax's "SAME" differs when strided."""
     kernel = (size, size) if isinstance(size, int) else size
-    options.setdefault("kernel_init", default_init)
+    options: dict[str, Any] = {"use_bias": use_bias, "kernel_init": kernel_init, "name": name}
     window = Window(stride, dilation)
     if jax.default_backend() == "cpu" and dtype == jnp.float32:  # bfloat16 here is a rehearsal for an accelerator.
         options["conv_general_dilated"] = lambda x, weights, *_, **__: convolve(x, weights, window)
@@ -52,11 +59,6 @@ def network_input(image: jax.Array, stride: int, dtype: Any) -> jax.Array:
 def metres_per_canonical(camera: ops.Camera, canonical_focal: float) -> jax.Array:
     """One image fixes depth only up to the focal length: metres = canonical depth * fx / canonical focal."""
     return over_grid(camera.fx) / canonical_focal
-
-
-def resize(x: jax.Array, size: tuple[int, ...]) -> jax.Array:
-    """Resizes `x` bilinearly to a height and width."""
-    return x if x.shape[1:3] == size else resize_features(x, size)
 
 
 def fourier_features(x: jax.Array, octaves: int) -> jax.Array:

@@ -6,7 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from depthjax.models.layers import Head, resize
+from depthjax.models.layers import Head
+from depthjax.resizing import resize_features
 
 _TYPICAL_ERROR = 0.1  # Where the head starts.
 _LOG_LIMIT = 5.0  # It stays within a factor of 150 of that.
@@ -28,8 +29,9 @@ class Uncertainty(nn.Module):
     def __call__(self, log_depth: jax.Array, features: jax.Array) -> jax.Array:
         """`log_depth` is `[B, H, W]`, and `features` are on a coarser grid over the same pixels."""
         log_depth, features = jax.lax.stop_gradient((log_depth, features))
-        coarse = resize(log_depth[..., None], features.shape[1:3]).astype(self.dtype)
+        coarse = resize_features(log_depth[..., None], features.shape[1:3]).astype(self.dtype)
         logits = Head(self.hidden, 2, self.dtype)(jnp.concatenate([features, coarse], -1))
-        terms = _TYPICAL_ERROR * jnp.exp(_LOG_LIMIT * jnp.tanh(resize(logits, log_depth.shape[1:]) / _LOG_LIMIT))
+        logits = resize_features(logits, log_depth.shape[1:])
+        terms = _TYPICAL_ERROR * jnp.exp(_LOG_LIMIT * jnp.tanh(logits / _LOG_LIMIT))
         # Errors gather at depth edges, which are finer than the features' grid.
         return terms[..., 0] + terms[..., 1] * _steepness(log_depth)

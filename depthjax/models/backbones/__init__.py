@@ -15,7 +15,8 @@ import jax
 from depthjax.errors import require_choice
 from depthjax.models.backbones.dinov2 import DINOv2
 from depthjax.models.backbones.resnet import ResNet18
-from depthjax.models.layers import dense, resize
+from depthjax.models.layers import dense
+from depthjax.resizing import resize_features
 
 BACKBONES: dict[str, Any] = {"resnet18": ResNet18, "dinov2": DINOv2}
 
@@ -45,5 +46,5 @@ class OnBackbone(nn.Module):
         levels = backbone.pyramid(backbone(x, train=train, counted=counted), self.features, self.dtype)
         fused = [dense(self.features, self.dtype)(level) for level in levels]
         for index in reversed(range(len(fused) - 1)):
-            fused[index] += resize(fused[index + 1], fused[index].shape[1:3])
+            fused[index] += resize_features(fused[index + 1], fused[index].shape[1:3])
         return fused

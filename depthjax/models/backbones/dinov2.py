@@ -8,8 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from depthjax.models.layers import default_init, dense, resize
+from depthjax.models.layers import default_init, dense
 from depthjax.ops.attention import Attention
+from depthjax.resizing import resize_features
 
 PATCH = 14
 _TRAINED_GRID = 37  # The published position embeddings are for 518 by 518 pixels.
@@ -81,7 +82,7 @@ class DINOv2(nn.Module):
         embed = nn.Conv(
             self.width, (PATCH, PATCH), PATCH, "VALID", dtype=self.dtype, kernel_init=default_init, name="patches"
         )
-        patches = embed(resize(x, (grid[0] * PATCH, grid[1] * PATCH)))
+        patches = embed(resize_features(x, (grid[0] * PATCH, grid[1] * PATCH)))
         first = self.param("cls_token", nn.initializers.normal(0.02), (1, 1, self.width))
         positions = self.param("positions", nn.initializers.normal(0.02), (1, 1 + _TRAINED_GRID**2, self.width))
         trained = positions[0, 1:].reshape(_TRAINED_GRID, _TRAINED_GRID, self.width)

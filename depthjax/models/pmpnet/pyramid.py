@@ -6,7 +6,8 @@ import jax
 from depthjax.errors import require_choice
 from depthjax.models.backbones import BACKBONES, OnBackbone
 from depthjax.models.backbones.resnet import block_class, normalised_conv
-from depthjax.models.layers import dense, resize
+from depthjax.models.layers import dense
+from depthjax.resizing import resize_features
 
 FINE, COARSE = 6, 12
 
@@ -24,7 +25,7 @@ class Pyramid(OnBackbone):
         else:
             require_choice("the length of model.encoder_blocks", len(self.blocks), (3,))
             levels = [dense(self.features, self.dtype)(level) for level in self._residual(x, train)]
-        return resize(levels[0], fine), resize(resize(levels[1], coarse), fine)
+        return resize_features(levels[0], fine), resize_features(resize_features(levels[1], coarse), fine)
 
     @nn.nowrap
     def _residual(self, x: jax.Array, train: bool) -> list[jax.Array]:

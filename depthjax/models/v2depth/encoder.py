@@ -4,7 +4,8 @@ import flax.linen as nn
 import jax
 
 from depthjax.models.backbones import OnBackbone
-from depthjax.models.layers import conv, resize
+from depthjax.models.layers import conv
+from depthjax.resizing import resize_features
 
 STRIDE = 8
 
@@ -16,4 +17,4 @@ class Encoder(OnBackbone):
     def __call__(self, x: jax.Array, *, train: bool, counted: int | None = None) -> jax.Array:
         finest = self.levels(x, train=train, counted=counted)[0]
         grid = x.shape[1] // STRIDE, x.shape[2] // STRIDE
-        return conv(self.features, 3, self.dtype)(nn.relu(resize(finest, grid)))
+        return conv(self.features, 3, self.dtype)(nn.relu(resize_features(finest, grid)))

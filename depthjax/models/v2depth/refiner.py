@@ -10,8 +10,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from depthjax.models.layers import Head, conv, dense, position_features, resize
+from depthjax.models.layers import Head, conv, dense, position_features
 from depthjax.ops.attention import Attention
+from depthjax.resizing import resize_features
 
 
 class Context(NamedTuple):
@@ -27,7 +28,7 @@ def pooled_grid(grid: tuple[int, ...], stride: int) -> tuple[int, ...]:
 
 
 def _pooled(x: jax.Array, stride: int) -> jax.Array:
-    return resize(x, pooled_grid(x.shape[1:3], stride))
+    return resize_features(x, pooled_grid(x.shape[1:3], stride))
 
 
 def _cells(x: jax.Array) -> jax.Array:
