@@ -1,6 +1,8 @@
 import dataclasses
 import json
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 
 import depthjax
 from experiments import ablation, accuracy, horizon
-from experiments.benchmark import calls, cases, programs, report, worker
+from experiments.benchmark import calls, cases, programs, report, rounds, timing, worker
 from tests.helpers import SCENES, micro, scene, write_folder
 
 
@@ -80,36 +82,76 @@ def test_flops_count_products_convolutions_and_loops():
     assert programs.product_flops(jaxpr) == 2 * (2 * 5 * 4 * 4 * 3 * 3 * 3 + 3 * 4**3)
 
 
+def turns(*times_ms):
+    return timing.summary([{"times_ms": [ms], "median_ms": ms} for ms in times_ms])
+
+
 @pytest.mark.parametrize("accelerator", [False, True])
-def test_targets_are_met_missed_or_unmeasured_by_the_cases_that_they_name(accelerator):
+def test_a_ratio_is_taken_round_by_round_and_is_met_only_if_every_round_meets_it(accelerator):
     targets = report.targets(accelerator=accelerator)
     assert {case for target in targets for case in target.cases} <= set(cases.every_case())
     ours, peer = map(str, targets[0].cases)
-    timing = lambda ms: dict.fromkeys(("q1_ms", "median_ms", "q3_ms"), ms)
-    for ms, verdict in ((5, "| 2.4 | met |"), (8, "| 1.5 | missed |")):
-        lines = report.markdown({ours: timing(ms), peer: timing(12)}, accelerator=accelerator).splitlines()
+    for times, verdict in (
+        ((5, 10, 12), "| 2.4 (2.4 to 3) | met |"),
+        ((8, 16, 30), "| 1.5 (1.2 to 1.5) | missed |"),
+        ((4, 16, 9), "| 3 (1.5 to 4) | unclear |"),
+    ):
+        lines = report.markdown({ours: turns(*times), peer: turns(12, 24, 36)}, accelerator=accelerator).splitlines()
         assert lines[2].endswith(verdict)
         assert "unmeasured" in lines[3]
+        assert lines[-1].split("|")[3] == verdict.split("|")[1]
 
 
-def test_a_case_is_timed_unless_it_is_too_large(tmp_path, monkeypatch):
-    for name in ("DEPTHJAX_CACHE", "TORCHINDUCTOR_CACHE_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    case = cases.Case("forward", "deform_conv2d", (3, 4), 1)
-    measured = lambda gflop: worker.measure(case, cases.Limits(0.0, gflop, tmp_path), None, str(tmp_path))
-    assert measured(1)["gflop"] == 2 * 3 * 4 * 9 * 128 * 128 / 1e9
-    assert measured(1)["calls"] == 3
-    assert measured(0).keys() == {"gflop", "trace_s", "compile_s", "program_mib"}
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_the_cases_of_every_ratio_of_speeds_are_timed_together_even_after_resuming(accelerator):
+    ratios = [target.cases for target in report.targets(accelerator=accelerator) if "memory" not in target.label]
+    for compared in ratios:
+        *earlier, last = compared
+        assert [set(group) for group in cases.groups_to_run([last], set(map(str, earlier)))] == [set(compared)]
+        assert cases.groups_to_run(list(compared), set(map(str, compared))) == []
+
+
+def test_compared_cases_take_turns_and_one_that_fails_loses_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "new_process", lambda: ThreadPoolExecutor(1))
+    group, order, own = [cases.Case("forward", name, (1, 1), 1) for name in "abc"], [], threading.local()
+
+    def prepare(case, *_, shared):
+        own.name = case.subject
+        return {"shared": shared}
+
+    def turn():
+        order.append(own.name)
+        if len(order) == 5:
+            raise MemoryError
+        return {"times_ms": [len(order)], "median_ms": len(order)}
+
+    monkeypatch.setattr(worker, "prepare", prepare)
+    monkeypatch.setattr(worker, "turn", turn)
+    monkeypatch.setattr(rounds, "_PATIENCE_S", 0)
+    a, b, c = rounds.measure(group, cases.Limits(0.0, 1.0, tmp_path), None).values()
+    assert "".join(order) == "abcabcac"
+    assert a["shared"]
+    assert (a["q1_ms"], a["median_ms"], a["q3_ms"]) == (2.5, 4, 5.5)
+    assert b == {"error": "MemoryError()"}
+    assert [turn["median_ms"] for turn in c["turns"]] == [3, 6, 8]
+
+
+def test_a_case_is_timed_in_its_own_process_unless_it_is_too_large(tmp_path):
+    small, large = (cases.Case("forward", "deform_conv2d", size, 1) for size in ((3, 4), (30, 40)))
+    timed, untimed = rounds.measure([small, large], cases.Limits(0.0, 0.1, tmp_path), None).values()
+    assert timed["gflop"] == 2 * 3 * 4 * 9 * 128 * 128 / 1e9
+    assert timed["calls"] == len(timed["turns"]) >= 3
+    assert untimed.keys() == {"gflop", "trace_s", "compile_s", "program_mib"}
 
 
 @pytest.mark.parametrize("task", ["predict", "train"])
 def test_a_model_is_timed_through_the_functions_that_users_run(task, tmp_path):
     (path := tmp_path / "micro.py").write_text("from tests.helpers import micro as get_config")
-    figures = programs.measure(cases.Case(task, str(path), (32, 96), 1), cases.Limits(0.0, 1.0, tmp_path))
-    assert figures["calls"] == 3
-    assert figures["gflop"] > 0
+    ready = programs.prepare(cases.Case(task, str(path), (32, 96), 1), cases.Limits(0.0, 1.0, tmp_path))
+    assert ready.figures["gflop"] > 0
+    assert [len(ready.turn()["times_ms"]) for _ in range(2)] == [3, 3]
 
 
 def test_the_hosts_share_of_a_prediction_is_timed(tmp_path):
     case = cases.Case("call", cases.NO_NETWORK, (40, 100), 1)
-    assert calls.measure(case, cases.Limits(0.0, 1.0, tmp_path), SCENES)["calls"] == 3
+    assert len(calls.prepare(case, cases.Limits(0.0, 1.0, tmp_path), SCENES).turn()["times_ms"]) == 3

@@ -1,27 +1,18 @@
 """Measures speed and memory beside the peers, and writes `benchmark_DEVICE.json` and `.md`.
 
-Each case runs alone in a fresh process, with an empty compilation cache. Results are written as they come.
+Each case has a fresh process, with an empty compilation cache. Results are written as they come.
 """
 
 import argparse
 import math
-import multiprocessing
 import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from depthjax import files
-from experiments.benchmark import cases, report, worker
+from experiments.benchmark import cases, report, rounds, worker
 
 _CPU_GFLOP = 700.0  # About five seconds on two cores.
-
-
-def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls `function` in a new process, which alone holds the accelerator."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -40,7 +31,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 if a case failed."""
-    args, machine = _parse(argv), isolated(worker.machine)
+    args = _parse(argv)
+    with rounds.new_process() as process:  # This one must not hold the accelerator.
+        machine = process.submit(worker.machine).result()
     accelerator = machine["platform"] != "cpu"
     wanted = [case for target in report.targets(accelerator=accelerator) for case in target.cases if args.targets]
     wanted += cases.matching(args.patterns or ([] if args.targets else [""]))
@@ -55,15 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     training = worker.Training(args.data, args.steps or (2000 if accelerator else 16), options)
     with tempfile.TemporaryDirectory() as scratch:
         limits = cases.Limits(args.seconds, args.gflop or (math.inf if accelerator else _CPU_GFLOP), Path(scratch))
-        for case in dict.fromkeys([cases.PEAK, *wanted]):
-            if str(case) in results:
-                continue
-            with tempfile.TemporaryDirectory() as cache:
-                try:
-                    results[str(case)] = isolated(worker.measure, case, limits, training, cache)
-                except Exception as error:  # Running out of memory at one size must not lose the others.
-                    results[str(case)] = {"error": repr(error)[-500:]}
-            print(case, results[str(case)], flush=True)
+        for group in cases.groups_to_run([cases.PEAK, *wanted], results):
+            for name, figures in rounds.measure(group, limits, training).items():
+                results[name] = figures
+                print(name, figures, flush=True)
             files.write_json(path, {"machine": machine, "results": results})
             files.write_whole(path.with_suffix(".md"), report.markdown(results, accelerator=accelerator).encode())
     print(report.markdown(results, accelerator=accelerator))

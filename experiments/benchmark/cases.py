@@ -3,9 +3,11 @@
 import dataclasses
 import itertools
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 SIZES = ((192, 640), (320, 960), (480, 640), (704, 2432))
+_PMPNET_SIZE = (336, 960)
 MODELS = ("v2depth_fast", "v2depth_kitti", "pmpnet_kitti", "v2depth_plus", "v2depth_dino", "pmpnet_plus")
 OPS = (
     *("bilinear_sample", "warp", "warp_rows", "cost_map", "correlation_volume"),
@@ -35,18 +37,30 @@ class Case:
         return f"{self.task} {self.subject} {self.size[0]}x{self.size[1]} x{self.batch}"
 
     @property
-    def is_peer(self) -> bool:
-        """Whether it runs in PyTorch."""
+    def in_pytorch(self) -> bool:
+        """Whether its process loads PyTorch, and not JAX."""
         return self.subject in (DEPTH_ANYTHING, TORCHVISION)
+
+    @property
+    def group(self) -> "Case":
+        """The case that this one is compared with, and so timed beside; otherwise itself."""
+        if self.task == "predict":
+            return Case(self.task, DEPTH_ANYTHING, SIZES[1] if self.size == _PMPNET_SIZE else self.size, self.batch)
+        if (self.task, self.subject) == ("command", "train"):
+            return Case("train", "v2depth_fast", self.size, self.batch)
+        if self.task == "pipeline":
+            return dataclasses.replace(self, subject="pillow")
+        return dataclasses.replace(self, subject=TORCHVISION) if self.subject == "deform_conv2d" else self
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
     """How much each case may cost, and where it may write."""
 
-    seconds: float  # of timed calls, beyond the first three
+    seconds: float  # of timed calls in a turn
     gflop: float  # per call; a larger program is not run
     scratch: Path
+    calls: int = 3  # the fewest in a turn
 
 
 PEAK = Case("forward", "matmul", (4096, 4096), 1)  # What the device reaches at best.
@@ -55,7 +69,7 @@ FIRST_STEP = Case("command", "first_step", SIZES[1], 4)  # `train` of v2depth_ki
 
 def model_case(task: str, model: str, batch: int, size: tuple[int, int] = SIZES[1]) -> Case:
     """PMPNet's own size is 336x960, where the others' is 320x960."""
-    return Case(task, model, (336, 960) if model.startswith("pmpnet") and size == SIZES[1] else size, batch)
+    return Case(task, model, _PMPNET_SIZE if model.startswith("pmpnet") and size == SIZES[1] else size, batch)
 
 
 def every_case() -> list[Case]:
@@ -79,3 +93,10 @@ def every_case() -> list[Case]:
 def matching(patterns: list[str]) -> list[Case]:
     """The cases whose name matches any of these regular expressions."""
     return [case for case in every_case() if any(re.search(pattern, str(case)) for pattern in patterns)]
+
+
+def groups_to_run(wanted: list[Case], done: Collection[str]) -> list[list[Case]]:
+    """The groups with a wanted case that is not `done`. Their done cases run again, to be timed beside it."""
+    chosen = [case for case in every_case() if case in wanted or str(case) in done]
+    groups = dict.fromkeys(case.group for case in wanted if str(case) not in done)
+    return [[case for case in chosen if case.group == group] for group in groups]

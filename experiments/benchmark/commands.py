@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax
 from depthjax.storage import weights
 from experiments.benchmark import inputs, programs
 from experiments.benchmark.cases import FIRST_STEP, SIZES, Case, Limits
+from experiments.benchmark.timing import Figures, Ready
 from experiments.processes import measured
 from experiments.runs import log_entries
 
@@ -19,25 +21,32 @@ MODEL = "v2depth_fast"
 _run = functools.partial(measured, devices=None)
 
 
-def _cold_and_warm(out: Path, *arguments: object) -> dict[str, float]:
-    """Runs a command that writes `out` twice. Only the second time does it find anything in the cache."""
-    cold = _run(arguments)
-    shutil.rmtree(out, ignore_errors=True)
-    return _run(arguments) | {"cold_s": cold["seconds"]}
+def _cold_and_warm(out: Path, *arguments: object, logged: Callable[[], Figures] = dict) -> Ready:
+    """Runs a command that writes `out`, with an empty cache. Each turn runs it again, with what that left there."""
+
+    def turn() -> Figures:
+        shutil.rmtree(out, ignore_errors=True)
+        return _run(arguments) | logged()
+
+    return Ready({"cold_s": _run(arguments)["seconds"]}, turn)
 
 
-def _training(case: Case, data: Path, run: Path, steps: int, options: dict[str, Any]) -> dict[str, Any]:
+def _training(case: Case, data: Path, run: Path, steps: int, options: dict[str, Any]) -> Ready:
     """The rate is over the middle half of the run, which has two log entries and a checkpoint."""
     name, steps = ("v2depth_kitti", 1) if case == FIRST_STEP else (MODEL, steps)
     settings = {"data.image_size": case.size, "batch_size": case.batch, "backbone_weights": "", "num_steps": steps}
     settings |= {"log_every": max(steps // 4, 1), "checkpoint_every": max(steps // 2, 1), "validation.every": steps}
     changes = (f"--config.{key}={value}" for key, value in (settings | options).items())
-    figures = _cold_and_warm(run, "train", "--config", name, "--data", f"folder:{data}", "--workdir", run, *changes)
-    rates = [entry["images_per_second"] for entry in log_entries(run)[1:3]]
-    return figures | {"steps": steps} | ({"images_per_second": statistics.harmonic_mean(rates)} if rates else {})
+
+    def logged() -> Figures:
+        rates = [entry["images_per_second"] for entry in log_entries(run)[1:3]]
+        return {"steps": steps} | ({"images_per_second": statistics.harmonic_mean(rates)} if rates else {})
+
+    arguments = "train", "--config", name, "--data", f"folder:{data}", "--workdir", run, *changes
+    return _cold_and_warm(run, *arguments, logged=logged)
 
 
-def measure(case: Case, limits: Limits, source: str | None, steps: int, options: dict[str, Any]) -> dict[str, Any]:
+def prepare(case: Case, limits: Limits, source: str | None, steps: int, options: dict[str, Any]) -> Ready:
     """`seconds` is with a warm cache, and `cold_s` with an empty one."""
     jax.config.update("jax_platforms", "cpu")  # The accelerator is for the command.
     work, size = Path(os.environ["DEPTHJAX_CACHE"]), case.size if case.size in SIZES else SIZES[1]
@@ -45,7 +54,7 @@ def measure(case: Case, limits: Limits, source: str | None, steps: int, options:
     if case.subject in ("train", FIRST_STEP.subject):
         return _training(case, data, out, steps, options)
     if case.subject == "prepare":
-        return _run(["prepare", "folder", data, "--data-dir", out])
+        return Ready({}, lambda: _run(["prepare", "folder", data, "--data-dir", out]))
     plan = programs.plan_of(MODEL, size, 1)
     model.write_bytes(weights.to_safetensors(plan.description, programs.random_state(plan).variables))
     if case.subject == "eval":

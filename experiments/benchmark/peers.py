@@ -1,5 +1,6 @@
 """The peers in PyTorch, with random weights. Each is timed in every mode that might be its best."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from experiments.benchmark.cases import DEFORMABLE, DEPTH_ANYTHING, Case, Limits
-from experiments.benchmark.timing import process_peak_mib, timed
+from experiments.benchmark.timing import Figures, Ready, process_peak_mib, timed
 
 _GPU = torch.cuda.is_available()
 _DEVICE = "cuda" if _GPU else "cpu"
@@ -49,8 +50,8 @@ def _deformable(case: Case) -> Modes:
     return {str(dtype): mode(dtype) for dtype in ((torch.float32, torch.float16) if _GPU else (torch.float32,))}
 
 
-def measure(case: Case, limits: Limits) -> dict[str, Any]:
-    """The figures of the fastest mode."""
+def prepare(case: Case, limits: Limits) -> Ready:
+    """Each turn gives the figures of its fastest mode."""
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high" if _GPU else "highest")
     build = _depth_anything if case.subject == DEPTH_ANYTHING else _deformable
@@ -63,21 +64,23 @@ def measure(case: Case, limits: Limits) -> dict[str, Any]:
             modes["eager"]()
         figures["gflop"] = counter.get_total_flops() / 1e9
         if figures["gflop"] > limits.gflop:
-            return figures
+            return Ready(figures)
 
-    def run(name: str) -> dict[str, Any]:
-        def call() -> None:
-            modes[name]()
-            if _GPU:
-                torch.cuda.synchronize()
-
+    def call(name: str) -> float:
         began = time.perf_counter()
-        call()
-        first = time.perf_counter() - began
-        timing = timed(call, limits.seconds)
-        peak = torch.cuda.max_memory_allocated() / 2**20 if _GPU else process_peak_mib()
-        return timing | {"mode": name, "compile_s": max(first - timing["median_ms"] / 1000, 0), "peak_mib": peak}
+        modes[name]()
+        if _GPU:
+            torch.cuda.synchronize()
+        return time.perf_counter() - began
 
-    results = [run(name) for name in modes]
-    medians = {result["mode"]: result["median_ms"] for result in results}
-    return figures | min(results, key=lambda result: result["median_ms"]) | {"modes": medians}
+    first_s = {name: call(name) for name in modes}
+
+    def turn() -> Figures:
+        timings = {name: timed(functools.partial(call, name), limits.seconds, limits.calls) for name in modes}
+        medians = {name: timing["median_ms"] for name, timing in timings.items()}
+        best = min(medians, key=medians.__getitem__)
+        peak = torch.cuda.max_memory_allocated() / 2**20 if _GPU else process_peak_mib()
+        costs = {"mode": best, "compile_s": max(first_s[best] - medians[best] / 1000, 0), "peak_mib": peak}
+        return timings[best] | costs | {f"{name}_ms": median for name, median in medians.items()}
+
+    return Ready(figures, turn)

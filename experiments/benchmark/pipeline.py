@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from depthjax.data.tf_pipeline import tf_batches
 from depthjax.framing import Framing
 from experiments.benchmark import inputs
 from experiments.benchmark.cases import Case, Limits
-from experiments.benchmark.timing import process_peak_mib, timed
+from experiments.benchmark.timing import Figures, Ready, process_peak_mib, timed
 
 _BATCHES = 8  # per timed call; twice what the pipeline prefetches
 _DISTINCT = 48  # rows, so that they do not all stay in the processor's cache
@@ -25,7 +26,14 @@ def _pillow(paths: list[Any], size: tuple[int, int]) -> list[np.ndarray]:
     return [np.asarray(Image.open(path).resize(size[::-1], Image.Resampling.BILINEAR)) for path in paths]
 
 
-def measure(case: Case, limits: Limits, source: str | None) -> dict[str, Any]:
+def _busy() -> bool:
+    """Whether this process's other threads are at work."""
+    before = time.process_time()
+    time.sleep(0.1)
+    return time.process_time() - before > 0.05
+
+
+def prepare(case: Case, limits: Limits, source: str | None) -> Ready:
     """Milliseconds per batch, with every thread of this process on one core."""
     core = {min(os.sched_getaffinity(0))}
     for thread in os.listdir("/proc/self/task"):
@@ -52,6 +60,13 @@ def measure(case: Case, limits: Limits, source: str | None) -> dict[str, Any]:
         data = TrainingSet([(frame, truth) for frame in frames], Framing(*case.size, camera.fy / camera.fx), "right")
         row = stored_rows(data, [dataset], draws=2 * len(frames)) if case.subject == "stored" else data.row
         batches = tf_batches(row, indices, 0)
-    timing = timed(lambda: [None for _ in itertools.islice(batches, _BATCHES)], limits.seconds)
-    per_batch = {name: value / _BATCHES for name, value in timing.items() if name.endswith("_ms")}
-    return timing | per_batch | {"peak_mib": process_peak_mib()}
+
+    def turn() -> Figures:
+        timing = timed(lambda: [None for _ in itertools.islice(batches, _BATCHES)], limits.seconds, limits.calls)
+        while _busy():  # The prefetching must end before another case has the core.
+            pass
+        return {name: np.divide(ms, _BATCHES).tolist() for name, ms in timing.items()} | {
+            "peak_mib": process_peak_mib()
+        }
+
+    return Ready({}, turn)

@@ -21,7 +21,7 @@ from depthjax.training.placement import placement
 from depthjax.training.plan import Plan
 from depthjax.training.step import Inputs
 from experiments.benchmark.cases import DEFORMABLE, PEAK, Case, Limits
-from experiments.benchmark.timing import process_peak_mib, timed
+from experiments.benchmark.timing import Figures, Ready, process_peak_mib, timed
 
 _RNG = np.random.default_rng(0)
 
@@ -145,8 +145,8 @@ def _stepper(step: Callable[..., Any], state: Any, inputs: Any) -> Callable[[], 
     return call
 
 
-def time_program(program: Program, limits: Limits, *, for_memory: bool) -> dict[str, Any]:
-    """Compiles and times. Past the limit nothing runs, and a program is compiled only `for_memory`."""
+def _compiled(program: Program, limits: Limits, *, for_memory: bool) -> Ready:
+    """Past the limit nothing runs, and a program is compiled only `for_memory`."""
     (function, arguments, caller), began = program, time.perf_counter()
     lowered, tracing = function.lower(*arguments), time.perf_counter() - began
     traced = jax.make_jaxpr(function)(*arguments)
@@ -154,19 +154,26 @@ def time_program(program: Program, limits: Limits, *, for_memory: bool) -> dict[
     figures = {"gflop": product_flops(needed) / 1e9, "trace_s": tracing}
     runs = figures["gflop"] <= limits.gflop
     if not (runs or for_memory):
-        return figures
+        return Ready(figures)
     began = time.perf_counter()
     compiled = lowered.compile()
     figures |= {"compile_s": tracing + time.perf_counter() - began, "program_mib": memory_bytes(compiled) / 2**20}
     if not runs:
-        return figures
-    figures |= timed(caller(compiled), limits.seconds)
-    on_device = jax.devices()[0].memory_stats()
-    return figures | {"peak_mib": on_device["peak_bytes_in_use"] / 2**20 if on_device else process_peak_mib()}
+        return Ready(figures)
+    call = caller(compiled)
+    jax.block_until_ready(jax.live_arrays())  # A training step may be queued.
+
+    def turn() -> Figures:
+        timing = timed(call, limits.seconds, limits.calls)
+        jax.block_until_ready(jax.live_arrays())
+        on_device = jax.devices()[0].memory_stats()
+        return timing | {"peak_mib": on_device["peak_bytes_in_use"] / 2**20 if on_device else process_peak_mib()}
+
+    return Ready(figures, turn)
 
 
-def measure(case: Case, limits: Limits) -> dict[str, Any]:
-    """The figures of an op or a model, with an empty compilation cache."""
+def prepare(case: Case, limits: Limits) -> Ready:
+    """An op or a model, compiled with an empty compilation cache."""
     build = {"predict": _prediction, "train": _training}.get(case.task)
     program = build(plan_of(case.subject, case.size, case.batch)) if build else _op_program(case)
-    return time_program(program, limits, for_memory=case.task != "train")
+    return _compiled(program, limits, for_memory=case.task != "train")

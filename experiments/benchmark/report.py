@@ -1,5 +1,6 @@
 """The results as Markdown: the targets, and then every case."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -26,6 +27,13 @@ class Target(NamedTuple):
     figure: Callable[..., float]
     bound: float
     at_most: bool = False
+
+    def figures(self, results: Results) -> list[float]:
+        """One for each round if the cases were compared in turns, and otherwise one."""
+        found = [results[str(case)] for case in self.cases]
+        if len(found) > 1 and len({case.group for case in self.cases}) == 1:
+            return [self.figure(*turns) for turns in zip(*(result["turns"] for result in found), strict=True)]
+        return [self.figure(*found)]
 
 
 def _rate(case: Case, bound: float) -> Target:
@@ -98,6 +106,11 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _with_range(figures: list[float]) -> str:
+    extremes = f" ({_number(min(figures))} to {_number(max(figures))})" if len(figures) > 1 else ""
+    return _number(statistics.median(figures)) + extremes
+
+
 def _line(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
@@ -106,17 +119,26 @@ def _target_lines(results: Results, *, accelerator: bool) -> Iterator[str]:
     for target in targets(accelerator=accelerator):
         bound = f"{'at most' if target.at_most else 'at least'} {_number(target.bound)}"
         try:
-            figure = target.figure(*(results[str(case)] for case in target.cases))
+            figures = target.figures(results)
         except KeyError:
             yield _line(target.label, bound, "unmeasured", "")
         else:
-            met = figure <= target.bound if target.at_most else figure >= target.bound
-            yield _line(target.label, bound, _number(figure), "met" if met else "missed")
+            met = [figure <= target.bound if target.at_most else figure >= target.bound for figure in figures]
+            yield _line(
+                target.label, bound, _with_range(figures), "met" if all(met) else "unclear" if any(met) else "missed"
+            )
 
 
-def _case_line(case: Case, result: dict[str, Any], peak: float | None) -> str:
-    if "error" in result:
-        return _line(str(case), "failed", *[""] * 6)
+def _against_peer(case: Case, results: Results) -> str:
+    try:
+        return _with_range(_speedup(case, case.group).figures(results)) if case != case.group else ""
+    except KeyError:
+        return ""
+
+
+def _case_line(case: Case, results: Results, peak: float | None) -> str:
+    if "error" in (result := results[str(case)]):
+        return _line(str(case), "failed", *[""] * 7)
     median, rate, share = result.get("median_ms"), result.get("images_per_second"), ""
     time = "not run"
     if median:
@@ -129,20 +151,23 @@ def _case_line(case: Case, result: dict[str, Any], peak: float | None) -> str:
         time = _number(1000 * result["seconds"])
     compiling = max(result["cold_s"] - result["seconds"], 0) if "cold_s" in result else result.get("compile_s")
     numbers = rate, compiling, result.get("peak_mib"), result.get("program_mib"), result.get("gflop") or None
-    return _line(str(case), time, *map(_number, numbers), share)
+    return _line(str(case), time, _against_peer(case, results), *map(_number, numbers), share)
 
 
 def markdown(results: Results, *, accelerator: bool) -> str:
     """Both tables."""
     best = results.get(str(PEAK), {})
     peak = best["gflop"] / best["median_ms"] if "median_ms" in best else None
-    columns = "Case", "ms: median (quartiles)", "Images/s", "Compile, s", "Peak MiB", "Program MiB", "GFLOP", "Of peak"
+    columns = (
+        *("Case", "ms: median (quartiles)", "Times as fast as the peer (range)", "Images/s", "Compile, s"),
+        *("Peak MiB", "Program MiB", "GFLOP", "Of peak"),
+    )
     return "\n".join(
         [
-            *(_line("Target", "Bound", "Measured", ""), _line(*["---"] * 4)),
+            *(_line("Target", "Bound", "Measured (range of the rounds)", ""), _line(*["---"] * 4)),
             *_target_lines(results, accelerator=accelerator),
             *("", _line(*columns), _line(*["---"] * len(columns))),
-            *(_case_line(case, results[str(case)], peak) for case in every_case() if str(case) in results),
+            *(_case_line(case, results, peak) for case in every_case() if str(case) in results),
             "",
         ]
     )
