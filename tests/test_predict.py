@@ -117,6 +117,41 @@ def test_the_focal_length_comes_from_the_argument_then_exif_then_the_training_ca
         assert_allclose(np.load(tmp_path / "o/a.npy"), model.predict(IMAGE, 50) * focal / 50, rtol=1e-5)
 
 
+def edited_photo(path, size, lens):
+    """A camera's 160x120 photo with a focal length of 200 pixels, whose EXIF an editor has left as it was."""
+    sensor = {"FocalLength": 5.0, "FocalPlaneXResolution": 40.0, "FocalPlaneResolutionUnit": 4}
+    tags = sensor if lens == "sensor" else {"FocalLengthIn35mmFilm": 43}
+    exif = with_exif(ExifImageWidth=160, ExifImageHeight=120, **tags)
+    return save_image(path, np.asarray(Image.fromarray(IMAGE).resize(size)), exif=exif)
+
+
+@pytest.mark.parametrize("lens", ["sensor", "equivalent"])
+@pytest.mark.parametrize(
+    ("size", "focal"),
+    [
+        *[(size, 200) for size in ((160, 120), (120, 160), (120, 120), (160, 90), (90, 160), (96, 120), (160, 140))],
+        *[(size, 100) for size in ((80, 60), (60, 80), (80, 59))],
+    ],
+)
+def test_cropping_one_side_keeps_the_focal_length_and_resizing_scales_it(model, tmp_path, lens, size, focal):
+    (outcome,) = predict_files(model, edited_photo(tmp_path / "a.jpg", size, lens), tmp_path / "o", formats="npy")
+    assert outcome.record["intrinsics"]["fx"] == pytest.approx(focal, 0.01)
+
+
+def test_metres_are_not_guessed_for_a_photo_that_may_be_both_cropped_and_resized(model, predict, tmp_path):
+    path = edited_photo(tmp_path / "a.jpg", (100, 100), "equivalent")
+    with pytest.raises(InputError, match=r"a\.jpg: was cropped from 160x120 to 100x100"):
+        model.predict(path)
+    assert "a.jpg: was cropped" in predict(path, status=2)
+    assert not (tmp_path / "o/a.npy").exists()
+    assert_array_equal(model.predict(path, 90), model.predict(images.read_image(path), 90))
+    predict(path, "--known", "50,80,7.5")
+    assert np.load(tmp_path / "o/a.npy")[80, 50] == pytest.approx(7.5)
+    relative = dataclasses.replace(model, description=dataclasses.replace(model.description, metric=False))
+    assert predict_files(relative, path, tmp_path / "r")[0].record["units"] == "relative"
+    assert_array_equal(relative.predict(path), np.load(tmp_path / "r/a.npy"))
+
+
 @pytest.mark.parametrize("options", [{"focal_px": 4.2}, {"focal_px": np.nan}, {"fov_deg": 1.2}, {"fov_deg": 180}])
 def test_implausible_cameras_are_refused(model, options):
     with pytest.raises(InputError, match="implausible"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -11,6 +12,7 @@ from depthjax.resizing import Size
 
 FOV_RANGE_DEG = (2.0, 140.0)  # Across the longer side. Wider lenses are not pinholes; longer ones are telescopes.
 _FILM_DIAGONAL_MM = math.hypot(36, 24)
+_SAME_SHAPE = 0.02  # Raw converters trim a few rows and columns.
 _MM_PER_UNIT = {2: 25.4, 3: 10.0, 4: 1.0}  # EXIF's FocalPlaneResolutionUnit.
 
 
@@ -20,6 +22,12 @@ class Focal:
 
     pixels: float
     source: str
+    doubt: str = ""  # why it is only a guess
+
+    def require_certain(self) -> None:
+        """Refuses a guess, on which metres would depend."""
+        if self.doubt:
+            raise InputError(f"{self.doubt}; give --focal-px or --fov-deg (focal_px or fov_deg in Python)")
 
 
 def _bounds(size: Size) -> tuple[float, float]:
@@ -35,25 +43,47 @@ def _positive(value: object) -> float | None:
     return number if 0 < number < math.inf else None
 
 
-def exif_focal(image: Image.Image) -> float | None:
+def _recorded_size(tags: dict[int, Any], size: tuple[int, int]) -> tuple[float, float]:
+    """The width and height that the camera wrote. If it left one out, the shape is that of the file's `size`."""
+    width, height = (_positive(tags.get(tag)) for tag in (ExifTags.Base.ExifImageWidth, ExifTags.Base.ExifImageHeight))
+    if width and height:
+        return width, height
+    ratio = (width or height or max(size)) / max(size)
+    return size[0] * ratio, size[1] * ratio
+
+
+def _resizing(recorded: tuple[float, float], size: tuple[int, int]) -> tuple[float, bool]:
+    """The factor by which a photo, perhaps turned, has been resized, and whether a crop leaves that certain."""
+    (short, long), (old_short, old_long) = sorted(size), sorted(recorded)
+    if abs(short - long * old_short / old_long) <= 1 + _SAME_SHAPE * short:
+        return long / old_long, True
+    kept_a_side = short == old_short or long == old_long or size[0] == recorded[0] or size[1] == recorded[1]
+    return (1.0, True) if kept_a_side else (long / old_long, False)
+
+
+def exif_focal(image: Image.Image) -> Focal | None:
     """The focal length that an image's EXIF implies, unless it is absent or implausible."""
     tags, tag = image.getexif().get_ifd(ExifTags.IFD.Exif), ExifTags.Base
     millimetres, density = _positive(tags.get(tag.FocalLength)), _positive(tags.get(tag.FocalPlaneXResolution))
-    recorded = max(_positive(tags.get(side)) or 0 for side in (tag.ExifImageWidth, tag.ExifImageHeight))
     unit = _MM_PER_UNIT.get(tags.get(tag.FocalPlaneResolutionUnit, 2))
+    recorded = _recorded_size(tags, image.size)
+    factor, certain = _resizing(recorded, image.size)
     if equivalent := _positive(tags.get(tag.FocalLengthIn35mmFilm)):
-        pixels = equivalent / _FILM_DIAGONAL_MM * math.hypot(*image.size)
+        pixels = factor * equivalent / _FILM_DIAGONAL_MM * math.hypot(*recorded)
     elif millimetres and density and unit:
-        # The density is that of the recorded size, and the file may have been scaled since.
-        pixels = millimetres * density / unit * (max(image.size) / recorded if recorded else 1)
+        pixels = factor * millimetres * density / unit
     else:
         return None
+    doubt = (
+        f"was cropped from {recorded[0]:g}x{recorded[1]:g} to {image.width}x{image.height} and perhaps resized, so "
+        "EXIF does not give its focal length"
+    )
     shortest, longest = _bounds(image.size)
-    return pixels if shortest <= pixels <= longest else None
+    return Focal(pixels, "exif", "" if certain else doubt) if shortest <= pixels <= longest else None
 
 
 def choose_focal(
-    size: Size, *, focal_px: float | None, fov_deg: float | None, exif: float | None, training_focal_per_width: float
+    size: Size, *, focal_px: float | None, fov_deg: float | None, exif: Focal | None, training_focal_per_width: float
 ) -> Focal:
     """From the user's argument, else EXIF, else the training camera's horizontal field of view."""
     if focal_px is not None and fov_deg is not None:
@@ -76,4 +106,4 @@ def choose_focal(
                 "sensor width."
             )
         return Focal(float(focal_px), "focal_px")
-    return Focal(exif, "exif") if exif else Focal(training_focal_per_width * size[1], "training_fov")
+    return exif or Focal(training_focal_per_width * size[1], "training_fov")

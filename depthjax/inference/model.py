@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from PIL import Image
 
 from depthjax import files, images, runtime
-from depthjax.errors import InputError
+from depthjax.errors import InputError, about
 from depthjax.inference.focal import Focal, choose_focal, exif_focal
 from depthjax.inference.serving import apply_framed, framed_network, network, served
 from depthjax.models import V2Depth, registry
@@ -32,7 +32,7 @@ ImageLike = np.ndarray | jax.Array | Image.Image | str | os.PathLike[str]
 Maps = tuple[np.ndarray, np.ndarray | None]  # depth, and its uncertainty
 
 
-def decode(image: ImageLike) -> tuple[np.ndarray, float | None]:
+def decode(image: ImageLike) -> tuple[np.ndarray, Focal | None]:
     """The upright RGB pixels of a file, a Pillow image or an array, and its focal length by EXIF."""
     if isinstance(image, str | os.PathLike):
         with images.opened(Path(image).expanduser()) as opened:
@@ -101,7 +101,7 @@ class DepthModel:
                 "this model has no uncertainty; train it on true depth with --config.model.uncertainty=True"
             )
 
-    def focal(self, size: Size, focal_px: float | None, fov_deg: float | None, exif: float | None = None) -> Focal:
+    def focal(self, size: Size, focal_px: float | None, fov_deg: float | None, exif: Focal | None = None) -> Focal:
         """The focal length to use for an image of `size`."""
         share = self.description.focal_px / self.description.framing.width
         return choose_focal(size, focal_px=focal_px, fov_deg=fov_deg, exif=exif, training_focal_per_width=share)
@@ -149,6 +149,9 @@ class DepthModel:
         def one(image: Any, focal_px: float | None) -> Maps:
             pixels, exif = decode(image)
             focal = self.focal(pixels.shape[:2], focal_px, fov_deg, exif)
+            if self.metric:
+                with about(image if isinstance(image, str | os.PathLike) else "the image"):
+                    focal.require_certain()
             return self.maps_at_focal(pixels, focal, uncertainty=uncertainty)
 
         maps: Sequence[Any]

@@ -70,10 +70,12 @@ class _Job:
         filters = description.unsupervised_top, uncertainty, self.max_uncertainty
         return Prediction(pixels, depth, camera, unit, (near, far), *filters), scale
 
-    def begin(self, path: Path, pixels: np.ndarray, exif: float | None) -> tuple[Prediction, Focal, dict[str, Any]]:
+    def begin(self, path: Path, pixels: np.ndarray, exif: Focal | None) -> tuple[Prediction, Focal, dict[str, Any]]:
         """Predicts an input's first frame, and gives the facts for its record."""
         with about(path):
             focal = self.model.focal(pixels.shape[:2], self.focal_px, self.fov_deg, exif)
+            if self.model.metric and not self.known:
+                focal.require_certain()
             prediction, scale = self.predict(pixels, focal, None)
         facts = {
             "units": "metres" if prediction.unit == "m" else "relative",
