@@ -65,8 +65,7 @@ def prepare(case: Case, limits: Limits, source: str | None) -> Ready:
         timing = timed(lambda: [None for _ in itertools.islice(batches, _BATCHES)], limits.seconds, limits.calls)
         while _busy():  # The prefetching must end before another case has the core.
             pass
-        return {name: np.divide(ms, _BATCHES).tolist() for name, ms in timing.items()} | {
-            "peak_mib": process_peak_mib()
-        }
+        per_batch = {name: np.divide(ms, _BATCHES).tolist() for name, ms in timing.items()}
+        return per_batch | {"peak_mib": process_peak_mib()}
 
     return Ready({}, turn)

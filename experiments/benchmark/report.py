@@ -124,9 +124,8 @@ def _target_lines(results: Results, *, accelerator: bool) -> Iterator[str]:
             yield _line(target.label, bound, "unmeasured", "")
         else:
             met = [figure <= target.bound if target.at_most else figure >= target.bound for figure in figures]
-            yield _line(
-                target.label, bound, _with_range(figures), "met" if all(met) else "unclear" if any(met) else "missed"
-            )
+            verdict = "met" if all(met) else "unclear" if any(met) else "missed"
+            yield _line(target.label, bound, _with_range(figures), verdict)
 
 
 def _against_peer(case: Case, results: Results) -> str:
