@@ -163,6 +163,7 @@ def test_convex_upsampling_matches_a_loop():
         weights = np.exp(logits[y // 2, x // 2].reshape(3, 3, 2, 2)[:, :, y % 2, x % 2])
         expected[y, x] = (weights * padded[y // 2 :, x // 2 :][:3, :3]).sum() / weights.sum()
     assert_allclose(ops.convex_upsample(values, logits, 2), expected, atol=1e-5)
+    assert_allclose(jax.vjp(lambda x: ops.convex_upsample(x, logits, 2), values)[0], expected, atol=1e-5)
 
 
 def test_convex_upsampling_with_huge_logits_copies_one_neighbour_and_has_finite_gradients():

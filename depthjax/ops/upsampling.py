@@ -6,6 +6,24 @@ import jax
 import jax.numpy as jnp
 
 
+@jax.custom_jvp
+def _combination(neighbours: list[jax.Array], logits: jax.Array) -> jax.Array:
+    """The mean of nine arrays `[..., 1]` under the softmax of `logits` `[..., 9, N]`."""
+    return (jax.nn.softmax(logits, axis=-2) * jnp.stack(neighbours, -2)).sum(-2)
+
+
+def _written_out(neighbours: list[jax.Array], logits: jax.Array) -> jax.Array:
+    """The same without reduced sums, whose gradient takes JAX 0.10 several times as long on CPU.
+
+    It serves only derivatives, since its rounding depends on what it is fused with.
+    """
+    weights = jnp.unstack(jnp.exp(logits - jax.lax.stop_gradient(logits).max(-2, keepdims=True)), axis=-2)
+    return functools.reduce(jnp.add, map(jnp.multiply, weights, neighbours)) / functools.reduce(jnp.add, weights)
+
+
+_combination.defjvp(functools.partial(jax.jvp, _written_out))
+
+
 def convex_upsample(values: jax.Array, logits: jax.Array, factor: int) -> jax.Array:
     """Makes each fine pixel a convex combination of the 3x3 coarse cells around it.
 
@@ -22,8 +40,5 @@ def convex_upsample(values: jax.Array, logits: jax.Array, factor: int) -> jax.Ar
         raise ValueError(f"logits must have shape {(*values.shape, 9 * factor**2)}, not {logits.shape}")
     padded = jnp.pad(values.astype(jnp.float32), [(0, 0)] * len(batch) + [(1, 1), (1, 1)], mode="edge")
     neighbours = [padded[..., y : y + height, x : x + width, None] for y in range(3) for x in range(3)]
-    logits = logits.astype(jnp.float32).reshape(*values.shape, 9, factor**2)
-    # The softmax's sums are written out. As reductions, JAX 0.10's gradient takes several times as long on CPU.
-    weights = jnp.unstack(jnp.exp(logits - jax.lax.stop_gradient(logits).max(-2, keepdims=True)), axis=-2)
-    fine = functools.reduce(jnp.add, map(jnp.multiply, weights, neighbours)) / functools.reduce(jnp.add, weights)
+    fine = _combination(neighbours, logits.astype(jnp.float32).reshape(*values.shape, 9, factor**2))
     return fine.reshape(*values.shape, factor, factor).swapaxes(-2, -3).reshape(*batch, height * factor, width * factor)
