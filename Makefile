@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/depthjax demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # ONNX export holds back JAX and Orbax, so it has an environment of its own.
 test-onnx:
