@@ -22,8 +22,9 @@ from depthjax.inference import DepthModel
 from depthjax.models.ablations import ABLATIONS
 from depthjax.training.plan import environment
 from depthjax.views import SECOND_VIEWS
+from experiments.benchmark.timing import Figures
 from experiments.geometry import simulator_geometry
-from experiments.runs import Figures, figures_of, log_entries, png, spread
+from experiments.runs import figures_of, log_entries, png, spread
 
 # A wide baseline, so that the typical disparity exceeds a feature cell at this size.
 DATA = "synthetic:size=64x192,baseline=1.6,seed=1,train=1600,test=100"

@@ -23,7 +23,8 @@ import depthjax
 from depthjax import config, files
 from depthjax.inference import DepthModel
 from depthjax.training.plan import environment
-from experiments.runs import Figures, figures_of, log_entries, png, spread
+from experiments.benchmark.timing import Figures
+from experiments.runs import figures_of, log_entries, png, spread
 
 
 class Benchmark(NamedTuple):

@@ -14,8 +14,7 @@ import depthjax
 from depthjax import files
 from depthjax.inference import DepthModel
 from depthjax.training import checks
-
-Figures = dict[str, Any]
+from experiments.benchmark.timing import Figures
 
 
 def log_entries(workdir: Path) -> list[dict[str, float]]:
