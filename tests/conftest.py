@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # These programs take longer to compile than to run.
+if not os.environ.get("DEPTHJAX_TEST_GPU"):  # for test_gpu.py
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # These programs take longer to compile than to run.
 if "DEPTHJAX_CACHE" not in os.environ:
     os.environ["DEPTHJAX_CACHE"] = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, os.environ["DEPTHJAX_CACHE"], ignore_errors=True)

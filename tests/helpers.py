@@ -120,3 +120,15 @@ def png_size_only(path, width, height):
 
 def record(path):
     return json.loads(path.with_suffix(".json").read_text())
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def with_gradients(function, *arguments):
+    def both(*values):
+        result, pull_back = jax.vjp(function, *values)
+        return result, pull_back(jax.tree.map(lambda x: normal(*x.shape, seed=9).astype(x.dtype), result))
+
+    return jax.jit(both)(*arguments)

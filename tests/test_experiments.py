@@ -128,7 +128,7 @@ def test_compared_cases_take_turns_and_one_that_fails_loses_no_other(tmp_path, m
     monkeypatch.setattr(worker, "prepare", prepare)
     monkeypatch.setattr(worker, "turn", turn)
     monkeypatch.setattr(rounds, "_PATIENCE_S", 0)
-    a, b, c = rounds.measure(group, cases.Limits(0.0, 1.0, tmp_path), None).values()
+    a, b, c = next(rounds.measure([group], cases.Limits(0.0, 1.0, tmp_path), None)).values()
     assert "".join(order) == "abcabcac"
     assert a["shared"]
     assert (a["q1_ms"], a["median_ms"], a["q3_ms"]) == (2.5, 4, 5.5)
@@ -136,9 +136,31 @@ def test_compared_cases_take_turns_and_one_that_fails_loses_no_other(tmp_path, m
     assert [turn["median_ms"] for turn in c["turns"]] == [3, 6, 8]
 
 
+def test_cases_that_are_compiled_together_are_timed_only_after_all_and_never_include_the_first_step(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(rounds, "new_process", lambda: ThreadPoolExecutor(1))
+    groups = [[cases.PEAK], [cases.FIRST_STEP], [cases.model_case("train", "v2depth_kitti", 4)]]
+    assert cases.loads(groups, together=False) == [[group] for group in groups]
+    joined, alone = cases.loads(groups, together=True)
+    assert (joined, alone) == (groups[::2], [groups[1]])
+    both, prepared = threading.Barrier(2, timeout=60), []
+
+    def prepare(case, *_, shared):
+        both.wait()
+        prepared.append(shared)
+        return {"compile_s": 30.0, "gflop": 1.0}
+
+    monkeypatch.setattr(worker, "prepare", prepare)
+    monkeypatch.setattr(worker, "turn", lambda: {"times_ms": [sum(prepared)]})
+    first, second = rounds.measure(joined, cases.Limits(0.0, 1.0, tmp_path), None)
+    assert [result["median_ms"] for result in (first | second).values()] == [2, 2]
+    assert report.markdown(first | second, accelerator=True).count("| under 30 |") == 2
+
+
 def test_a_case_is_timed_in_its_own_process_unless_it_is_too_large(tmp_path):
     small, large = (cases.Case("forward", "deform_conv2d", size, 1) for size in ((3, 4), (30, 40)))
-    timed, untimed = rounds.measure([small, large], cases.Limits(0.0, 0.1, tmp_path), None).values()
+    timed, untimed = next(rounds.measure([[small, large]], cases.Limits(0.0, 0.1, tmp_path), None)).values()
     assert timed["gflop"] == 2 * 3 * 4 * 9 * 128 * 128 / 1e9
     assert timed["calls"] == len(timed["turns"]) >= 3
     assert untimed.keys() == {"gflop", "trace_s", "compile_s", "program_mib"}

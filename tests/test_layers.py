@@ -9,22 +9,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from depthjax.models import convolution, layers
+from depthjax.models import convolution, layers, thin_convolution
 from depthjax.models.backbones.resnet import BatchNorm, rectified_pool
 from depthjax.resizing import resize_features
-from tests.helpers import assert_trees_close
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
-
-def with_gradients(function, *arguments):
-    def both(*values):
-        result, pull_back = jax.vjp(function, *values)
-        return result, pull_back(jax.tree.map(lambda x: normal(*x.shape, seed=9), result))
-
-    return jax.jit(both)(*arguments)
+from tests.helpers import assert_trees_close, normal, with_gradients
 
 
 @pytest.mark.parametrize(("train", "counted"), [(False, None), (True, None), (True, 2)])
@@ -115,3 +103,40 @@ def test_only_large_maps_on_a_cpu_take_their_gradient_by_products(monkeypatch, p
     module, x = layers.conv(2, 3, jnp.float32, use_bias=False), normal(1, side, side, 2)
     gradient = jax.grad(lambda kernel: module.apply({"params": {"kernel": kernel}}, x).sum())
     assert ("dot_general" in str(jax.make_jaxpr(gradient)(normal(3, 3, 2, 2)))) == by_products
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride", "dilation", "size"),
+    [
+        ((7, 7, 3, 4), 2, 1, (16, 24)),
+        ((7, 7, 3, 4), 2, 1, (9, 13)),
+        ((7, 7, 3, 4), 3, 1, (2, 1)),
+        ((3, 3, 3, 4), 3, 1, (9, 12)),
+        ((3, 3, 3, 4), 2, 2, (9, 12)),
+        ((1, 1, 3, 4), 2, 1, (5, 6)),
+        ((3, 3, 1, 4), 1, 2, (5, 6)),
+        ((1, 5, 1, 1), 2, 1, (5, 6)),
+        ((3, 5, 5, 1), 2, 1, (5, 6)),
+    ],
+)
+def test_a_thin_convolution_and_its_gradients_are_flaxs(shape, stride, dilation, size):
+    arguments = normal(2, *size, shape[2]), normal(*shape, seed=1)
+    padding = [(taps // 2 * dilation,) * 2 for taps in shape[:2]]
+    module = nn.Conv(shape[3], shape[:2], stride, padding, kernel_dilation=dilation, use_bias=False)
+    expected = with_gradients(lambda x, kernel: module.apply({"params": {"kernel": kernel}}, x), *arguments)
+    ours = functools.partial(thin_convolution.convolve, window=convolution.Window(stride, dilation))
+    assert_allclose(ours(*arguments), expected[0], atol=1e-4)
+    assert_trees_close(with_gradients(ours, *arguments), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("platform", "dtype", "rewritten"),
+    [("gpu", jnp.bfloat16, True), ("gpu", jnp.float32, False), ("tpu", jnp.bfloat16, False)],
+)
+def test_only_bfloat16_off_a_tpu_takes_the_forms_for_a_gpu(monkeypatch, platform, dtype, rewritten):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    x, module = normal(1, 4, 4, 8).astype(dtype), layers.conv(1, 3, dtype, use_bias=False)
+    assert (
+        "dot_general" in str(jax.make_jaxpr(module.apply)({"params": {"kernel": normal(3, 3, 8, 1)}}, x))
+    ) == rewritten
+    assert ("reduce_window" in str(jax.make_jaxpr(lambda x: rectified_pool(x))(x))) == rewritten

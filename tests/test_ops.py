@@ -12,13 +12,9 @@ from scipy.spatial.transform import Rotation
 from depthjax import ops
 from depthjax.ops import attention, sampling
 from depthjax.ops.sampling import sample_shifted
-from tests.helpers import FIXTURES, assert_trees_close, scene
+from tests.helpers import FIXTURES, assert_trees_close, normal, scene
 
 CAMERA = ops.Camera(20.0, 22.0, 7.2, 2.4)
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 def test_projection_inverts_unprojection():

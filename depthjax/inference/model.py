@@ -61,6 +61,13 @@ def _one_each(focal_px: Any, count: int) -> list[Any]:
     return focals
 
 
+@functools.lru_cache(16)
+def _on_device(*focals: float) -> jax.Array:
+    """A stream's focal lengths rarely change, and a copy to a GPU takes a tenth of a small model's time."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.array(focals, np.float32))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class DepthModel:
     """A Flax module, its variables, and how images are fed to it."""
@@ -71,12 +78,13 @@ class DepthModel:
 
     @functools.cached_property
     def _prepared(self) -> Any:
-        return served(self.module, self.variables)
+        with jax.ensure_compile_time_eval():  # A first use under jit must not keep its tracers.
+            return served(self.module, self.variables)
 
     @property
     def served_weights(self) -> Any:
         """`variables` in the form that the compiled networks take, prepared at first use."""
-        with _PREPARING, jax.ensure_compile_time_eval():  # A first use under jit must not keep its tracers.
+        with _PREPARING:
             return self._prepared
 
     @property
@@ -186,7 +194,7 @@ class DepthModel:
             raise InputError(f"a batch should be a uint8 array of shape [B, H, W, 3], not {found}")
         size = batch.shape[1], batch.shape[2]
         images.require_size("each image", *size)
-        focals = np.array([self.focal(size, f, fov_deg).pixels for f in _one_each(focal_px, len(batch))], np.float32)
+        focals = _on_device(*(self.focal(size, f, fov_deg).pixels for f in _one_each(focal_px, len(batch))))
         maps = framed_network(self.module, self.description.framing, uncertainty=uncertainty)(
             self.served_weights, batch, focals
         )

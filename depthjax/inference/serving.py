@@ -15,7 +15,9 @@ from depthjax.framing import Framing
 from depthjax.models import DepthOutput, registry
 from depthjax.models.backbones.resnet import NORM_EPSILON, NORMS
 from depthjax.ops import Camera
+from depthjax.ops.attention import allow_cudnn
 from depthjax.resizing import resize_bilinear, resize_on_device
+from depthjax.tuning import tuned
 from depthjax.views import View
 
 Flat = dict[tuple[str, ...], Any]  # arrays by path
@@ -60,9 +62,10 @@ def framed_network(module: nn.Module, framing: Framing, *, uncertainty: bool = F
     """`apply_framed`, compiled for each shape, from `served` weights, images and focal lengths."""
 
     def maps(weights: Any, images: jax.Array, focal_px: jax.Array) -> Maps:
-        return apply_framed(module, framing, _as_variables(weights), images, focal_px, uncertainty=uncertainty)
+        with allow_cudnn(True):
+            return apply_framed(module, framing, _as_variables(weights), images, focal_px, uncertainty=uncertainty)
 
-    return jax.jit(maps)
+    return tuned(jax.jit(maps))
 
 
 @functools.lru_cache(16)
@@ -73,9 +76,10 @@ def network(module: nn.Module, *, uncertainty: bool = False) -> Callable[..., Ma
     """
 
     def maps(weights: Any, image: jax.Array, camera: Camera, view: View | None) -> Maps:
-        return _maps(apply(module, _as_variables(weights), image, camera, view), uncertainty)
+        with allow_cudnn(True):
+            return _maps(apply(module, _as_variables(weights), image, camera, view), uncertainty)
 
-    return jax.jit(maps)
+    return tuned(jax.jit(maps))
 
 
 def folded(variables: Any) -> Flat:

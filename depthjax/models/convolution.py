@@ -29,7 +29,8 @@ class Window(NamedTuple):
         return jax.lax.slice_in_dim(padded, index * self.dilation, end, self.stride, axis)
 
 
-def _plain(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
+def plain(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
+    """XLA's own convolution."""
     geometry = (window.stride,) * 2, window.padding(kernel.shape[:2]), None, (window.dilation,) * 2
     return jax.lax.conv_general_dilated(x, kernel, *geometry, ("NHWC", "HWIO", "NHWC"))
 
@@ -50,7 +51,7 @@ def _by_product(image: jax.Array, kernel: jax.Array, window: Window) -> jax.Arra
     return functools.reduce(jnp.add, [window.tap(share, 1, column, width) for column, share in enumerate(shares)])
 
 
-_large = jax.custom_jvp(_plain, nondiff_argnums=(2,))
+_large = jax.custom_jvp(plain, nondiff_argnums=(2,))
 
 
 @_large.defjvp
@@ -58,10 +59,10 @@ _large = jax.custom_jvp(_plain, nondiff_argnums=(2,))
 def _value_and_change(window: Window, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (x, kernel), (x_change, kernel_change) = primals, tangents
     through_kernel = jax.lax.map(lambda image: _by_product(image, kernel_change, window), x)
-    return _large(x, kernel, window), _plain(x_change, kernel, window) + through_kernel
+    return _large(x, kernel, window), plain(x_change, kernel, window) + through_kernel
 
 
 def convolve(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     """`lax.conv_general_dilated`, with the same derivatives."""
     large = x.shape[-3] * x.shape[-2] >= FEWEST_PIXELS * window.stride**2
-    return (_large if large else _plain)(x, kernel, window)
+    return (_large if large else plain)(x, kernel, window)

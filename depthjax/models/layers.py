@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from depthjax import ops
-from depthjax.models.convolution import Window, convolve
+from depthjax.models import convolution, thin_convolution
 from depthjax.ops.cameras import over_grid
+from depthjax.ops.devices import gpu_forms
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -35,8 +36,9 @@ def conv(
     """A convolution padded equally on both sides, as PyTorch pads; Flax's "SAME" differs when strided."""
     kernel = (size, size) if isinstance(size, int) else size
     options: dict[str, Any] = {"use_bias": use_bias, "kernel_init": kernel_init, "name": name}
-    window = Window(stride, dilation)
-    if jax.default_backend() == "cpu" and dtype == jnp.float32:  # bfloat16 here is a rehearsal for an accelerator.
+    window = convolution.Window(stride, dilation)
+    if gpu_forms(dtype) or jax.default_backend() == "cpu":
+        convolve = thin_convolution.convolve if gpu_forms(dtype) else convolution.convolve
         options["conv_general_dilated"] = lambda x, weights, *_, **__: convolve(x, weights, window)
     return nn.Conv(features, kernel, stride, window.padding(kernel), kernel_dilation=dilation, dtype=dtype, **options)
 

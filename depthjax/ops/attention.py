@@ -4,14 +4,20 @@ Queries, keys and values are `[..., N, C]`.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from depthjax.ops.devices import cuda_capability
+
 MOST_STORED = 2**25  # Up to this many queries times keys, the weights are kept instead of computed at each use.
 _BLOCK = 512  # Queries at a time beyond that.
 _ALIGNMENT = 8
+
+# cuDNN's attention has no forward derivative and no gradient under vmap, so a program has to ask for it.
+allow_cudnn = jax.make_user_context(False)
 
 
 def _aligned(x: jax.Array) -> jax.Array:
@@ -56,6 +62,28 @@ def attention_weights(query: jax.Array, key: jax.Array) -> jax.Array:
     return _weights(query, key, key.shape[-2])
 
 
+def _suits_cudnn(query: jax.Array) -> bool:
+    """cuDNN needs an Ampere card or a later one, half precision, and channels for tensor cores."""
+    fits = query.dtype == jnp.bfloat16 and query.shape[-1] % _ALIGNMENT == 0 and query.shape[-1] <= 128
+    return allow_cudnn.value and fits and cuda_capability() >= 8
+
+
+def _by_cudnn(query: jax.Array, key: jax.Array, values: jax.Array) -> jax.Array:
+    heads = (x.reshape(-1, x.shape[-2], 1, x.shape[-1]) for x in (query, key, values))
+    return jax.nn.dot_product_attention(*heads, implementation="cudnn").reshape(query.shape)
+
+
+def _by_blocks(query: jax.Array, key: jax.Array, values: jax.Array) -> jax.Array:
+    # Without the barrier, XLA would find that every use computes the same weights, and keep them after all.
+    query, values = jax.lax.optimization_barrier((query, values))
+
+    @jax.checkpoint  # Or the gradient would keep every block's weights.
+    def one(row: jax.Array) -> jax.Array:
+        return (attention_weights(row[..., None, :], key) @ values)[..., 0, :]
+
+    return jnp.moveaxis(jax.lax.map(one, jnp.moveaxis(query, -2, 0), batch_size=_BLOCK), 0, -2)
+
+
 class Attention(NamedTuple):
     """Queries and keys, ready to mix any number of sets of values."""
 
@@ -66,18 +94,14 @@ class Attention(NamedTuple):
     @classmethod
     def of(cls, query: jax.Array, key: jax.Array) -> "Attention":
         """Keeps the weights if they are few enough."""
-        few = query.shape[-2] * key.shape[-2] <= MOST_STORED
+        queries = math.prod(query.shape[:-1]) if _suits_cudnn(query) else query.shape[-2]
+        few = queries * key.shape[-2] <= MOST_STORED
         return cls(query, key, _weights(_aligned(query), _aligned(key), key.shape[-2]) if few else None)
 
     def mix(self, values: jax.Array) -> jax.Array:
         """Each query's weighted mean of `values`."""
         if self.weights is not None:
             return (self.weights @ _aligned(values))[..., : self.query.shape[-2], :]
-        # Without the barrier, XLA would find that every use computes the same weights, and keep them after all.
-        query, values = jax.lax.optimization_barrier((self.query, values))
-
-        @jax.checkpoint  # Or the gradient would keep every block's weights.
-        def one(row: jax.Array) -> jax.Array:
-            return (attention_weights(row[..., None, :], self.key) @ values)[..., 0, :]
-
-        return jnp.moveaxis(jax.lax.map(one, jnp.moveaxis(query, -2, 0), batch_size=_BLOCK), 0, -2)
+        if _suits_cudnn(self.query):
+            return jax.lax.platform_dependent(self.query, self.key, values, cuda=_by_cudnn, default=_by_blocks)
+        return _by_blocks(self.query, self.key, values)

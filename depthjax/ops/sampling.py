@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from depthjax.errors import require_choice
 from depthjax.ops.cameras import EXACT
+from depthjax.ops.devices import gpu_forms
 
 Padding = Literal["zeros", "edge"]
 Taps = list[tuple[jax.Array, jax.Array]]  # each an index and a weight
@@ -115,12 +116,25 @@ def mix_rows(matrix: jax.Array, image: jax.Array) -> jax.Array:
     return jnp.matmul(matrix.astype(image.dtype), image, precision=precision_for(image))
 
 
+def _rows_by_matrix(image: jax.Array, x: jax.Array, padding: Padding) -> jax.Array:
+    return mix_rows(interpolation_matrix(x, image.shape[-2], padding=padding), image)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _rows_by_gather(image: jax.Array, x: jax.Array, padding: Padding) -> jax.Array:
+    return _sum_at_once(image, _taps(x[..., None], image.shape[-2], padding)).astype(image.dtype)
+
+
+_rows_by_gather.defjvp(lambda padding, *pairs: jax.jvp(functools.partial(_rows_by_matrix, padding=padding), *pairs))
+
+
 def sample_rows(image: jax.Array, x: jax.Array, *, padding: Padding = "zeros") -> jax.Array:
     """Samples each row of `image` `[..., H, W, C]` at `x` `[..., H, N]`, giving `[..., H, N, C]`.
 
-    There is no gather, and no scatter in the gradient. The matrix has H * N * W entries, so this is for feature maps.
+    There is no scatter in the gradient, which takes a matrix with H * N * W entries, so this is for feature maps.
     """
-    return mix_rows(interpolation_matrix(x, image.shape[-2], padding=padding), image)
+    gathers = gpu_forms(image.dtype) and image.shape[:-2] == x.shape[:-1]
+    return (_rows_by_gather if gathers else _rows_by_matrix)(image, jnp.asarray(x), padding)
 
 
 def shift_matrices(shifts: jax.Array, width: int) -> jax.Array:

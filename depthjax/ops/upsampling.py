@@ -9,6 +9,8 @@ import jax.numpy as jnp
 @jax.custom_jvp
 def _combination(neighbours: list[jax.Array], logits: jax.Array) -> jax.Array:
     """The mean of nine arrays `[..., 1]` under the softmax of `logits` `[..., 9, N]`."""
+    if jax.default_backend() == "gpu":
+        return _written_out(neighbours, logits)
     return (jax.nn.softmax(logits, axis=-2) * jnp.stack(neighbours, -2)).sum(-2)
 
 
@@ -17,7 +19,9 @@ def _written_out(neighbours: list[jax.Array], logits: jax.Array) -> jax.Array:
 
     It serves only derivatives, since its rounding depends on what it is fused with.
     """
-    weights = jnp.unstack(jnp.exp(logits - jax.lax.stop_gradient(logits).max(-2, keepdims=True)), axis=-2)
+    parts = jnp.unstack(logits, axis=-2)
+    largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, parts))
+    weights = [jnp.exp(part - largest) for part in parts]
     return functools.reduce(jnp.add, map(jnp.multiply, weights, neighbours)) / functools.reduce(jnp.add, weights)
 
 

@@ -14,6 +14,7 @@ from depthjax import files, runtime
 from depthjax.data.batches import Batch
 from depthjax.errors import InputError
 from depthjax.inference import DepthModel
+from depthjax.threads import ordered_map
 from depthjax.training import checks, corpus, hosts, startup, validation
 from depthjax.training.logbook import Logbook
 from depthjax.training.placement import placement
@@ -103,10 +104,16 @@ class _Trainer:
         first_row = hosts.own_rows(config.batch_size).start
         pending: collections.deque[tuple[int, Outcome]] = collections.deque()
         stopping = False
-        with hosts.stop_requests() as requested:
-            for step in range(self.start + 1, config.num_steps + 1):
-                inputs = Inputs.of(next(batches), config.seed, first_row=first_row, stop=requested.is_set())
-                state, outcome = train_step(state, self.devices.shard(inputs))
+        steps = range(self.start + 1, config.num_steps + 1)
+
+        def send(_: int) -> Inputs:
+            inputs = Inputs.of(next(batches), config.seed, first_row=first_row, stop=requested.is_set())
+            return self.devices.shard(inputs)
+
+        # Reading and copying a batch can take as long as a small model's step, so a thread does both.
+        with hosts.stop_requests() as requested, contextlib.closing(ordered_map(send, steps, 1)) as sent:
+            for step, inputs in zip(steps, sent, strict=True):
+                state, outcome = train_step(state, inputs)
                 pending.append((step, outcome))
                 # All hosts read the same outcome at the same step, so they stop together.
                 if len(pending) > _IN_FLIGHT:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from depthjax.training.step import AXIS, Step
+from depthjax.tuning import tuned
 
 
 def over_mesh(step: Step, mesh: Mesh | AbstractMesh) -> Any:
@@ -22,14 +23,18 @@ class JitPlacement:
     """Global arrays on a mesh."""
 
     def __init__(self, devices: Sequence[jax.Device]) -> None:
-        self._mesh = Mesh(np.array(devices), (AXIS,))
+        self._devices, self._mesh = devices, Mesh(np.array(devices), (AXIS,))
 
     def _put(self, tree: Any, spec: PartitionSpec) -> Any:
         return jax.make_array_from_process_local_data(NamedSharding(self._mesh, spec), tree)
 
+    def _mapped(self, step: Step) -> Any:
+        return over_mesh(step, self._mesh)
+
     def map(self, step: Step) -> Any:
         """The step on all devices."""
-        return over_mesh(step, self._mesh)
+        # With several, one whose tuned program failed would leave the others waiting for it.
+        return tuned(self._mapped(step), donate_first=True) if len(self._devices) == 1 else self._mapped(step)
 
     def replicate(self, tree: Any) -> Any:
         """Copies host arrays to every device."""
@@ -51,7 +56,7 @@ class PmapPlacement(JitPlacement):
         super().__init__([device for device in devices if device.process_index == jax.process_index()])
         self._devices = devices
 
-    def map(self, step: Step) -> Any:
+    def _mapped(self, step: Step) -> Any:
         return jax.pmap(step, AXIS, donate_argnums=0, devices=self._devices)
 
     def _put(self, tree: Any, spec: PartitionSpec) -> Any:

@@ -20,6 +20,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("patterns", nargs="*", help="regular expressions for the names of cases; by default all")
     parser.add_argument("--targets", action="store_true", help="add the cases that this device's targets need")
     parser.add_argument("--resume", action="store_true", help="keep the cases that the JSON has from this machine")
+    parser.add_argument("--together", action="store_true", help="compile all cases at once, given a core for each")
     parser.add_argument("--data", metavar="DATASET:SOURCE", help="real stereo frames for the pipeline and commands")
     parser.add_argument("--seconds", type=float, default=2.0, help="of timed calls per case")
     parser.add_argument("--gflop", type=float, help=f"do not run larger programs; on CPU {_CPU_GFLOP:g}")
@@ -48,8 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     training = worker.Training(args.data, args.steps or (2000 if accelerator else 16), options)
     with tempfile.TemporaryDirectory() as scratch:
         limits = cases.Limits(args.seconds, args.gflop or (math.inf if accelerator else _CPU_GFLOP), Path(scratch))
-        for group in cases.groups_to_run([cases.PEAK, *wanted], results):
-            for name, figures in rounds.measure(group, limits, training).items():
+        loads = cases.loads(cases.groups_to_run([cases.PEAK, *wanted], results), together=args.together)
+        for measured in (group for load in loads for group in rounds.measure(load, limits, training)):
+            for name, figures in measured.items():
                 results[name] = figures
                 print(name, figures, flush=True)
             files.write_json(path, {"machine": machine, "results": results})

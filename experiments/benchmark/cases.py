@@ -100,3 +100,9 @@ def groups_to_run(wanted: list[Case], done: Collection[str]) -> list[list[Case]]
     chosen = [case for case in every_case() if case in wanted or str(case) in done]
     groups = dict.fromkeys(case.group for case in wanted if str(case) not in done)
     return [[case for case in chosen if case.group == group] for group in groups]
+
+
+def loads(groups: list[list[Case]], *, together: bool) -> list[list[list[Case]]]:
+    """The groups that are compiled at once. The first step's figure is its compilation, so it is always alone."""
+    joined = [group for group in groups if together and FIRST_STEP not in group]
+    return [joined] * bool(joined) + [[group] for group in groups if group not in joined]

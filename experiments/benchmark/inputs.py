@@ -1,6 +1,5 @@
 """Files for the pipeline and the commands to read."""
 
-import functools
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -18,12 +17,7 @@ def stereo_dataset(source: str | None) -> Dataset:
     return open_dataset(source or "synthetic:train=3,size=375x1242")
 
 
-@functools.cache
-def folder(root: Path, source: str | None, size: tuple[int, int]) -> Path:
-    """A `folder` dataset of PNG pairs at `size`, made of the source's first frames over and over."""
-    root, dataset = root / f"{size[0]}x{size[1]}", stereo_dataset(source)
-    if root.exists():
-        return root
+def _write_folder(root: Path, dataset: Dataset, size: tuple[int, int]) -> None:
     frames = dataset.split("train").frames[:2]
     for number, frame in enumerate(frames):
         example = load_example(frame, dataset.truth_type(None), "right")
@@ -40,6 +34,14 @@ def folder(root: Path, source: str | None, size: tuple[int, int]) -> Path:
     row = ",".join(map(str, ["*", *camera, example.view.pose.baseline, 256]))
     for split in ("train", "test"):
         (root / split / "cameras.csv").write_text(f"name,fx,fy,cx,cy,baseline_m,depth_scale\n{row}\n")
+
+
+def folder(scratch: Path, source: str | None, size: tuple[int, int]) -> Path:
+    """A `folder` dataset of PNG pairs at `size`, made of the source's first frames over and over."""
+    root = scratch / f"{size[0]}x{size[1]}"
+    with files.locked(files.location(scratch), wait=True):  # Cases that are compiled together share it.
+        if not root.exists():
+            _write_folder(root, stereo_dataset(source), size)
     return root
 
 

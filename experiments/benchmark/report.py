@@ -149,8 +149,9 @@ def _case_line(case: Case, results: Results, peak: float | None) -> str:
     elif "seconds" in result:
         time = _number(1000 * result["seconds"])
     compiling = max(result["cold_s"] - result["seconds"], 0) if "cold_s" in result else result.get("compile_s")
-    numbers = rate, compiling, result.get("peak_mib"), result.get("program_mib"), result.get("gflop") or None
-    return _line(str(case), time, _against_peer(case, results), *map(_number, numbers), share)
+    compiled = "under " * bool(compiling and result.get("compiled_together")) + _number(compiling)
+    sizes = map(_number, (result.get("peak_mib"), result.get("program_mib"), result.get("gflop") or None))
+    return _line(str(case), time, _against_peer(case, results), _number(rate), compiled, *sizes, share)
 
 
 def markdown(results: Results, *, accelerator: bool) -> str:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from depthjax.models.layers import conv
+from depthjax.ops.devices import gpu_forms
 
 NORMS = {"conv1": "bn1", "conv2": "bn2", "downsample_0": "downsample_1", "stem": "stem_norm"}  # by convolution
 NORM_EPSILON = 1e-5
@@ -78,11 +79,8 @@ class BasicBlock(nn.Module):
         return nn.relu(x + y)
 
 
-def rectified_pool(x: jax.Array) -> jax.Array:
-    """ReLU, and the maximum over 3x3 with stride 2.
-
-    `nn.max_pool` has no ONNX form under vmap, and on CPU its gradient takes several times as long.
-    """
+def _pool_by_pairs(x: jax.Array) -> jax.Array:
+    """`nn.max_pool` has no ONNX form under vmap, and on CPU its gradient takes several times as long."""
     for axis in (1, 2):
         part = functools.partial(jax.lax.slice_in_dim, axis=axis)
         if x.shape[axis] % 2:
@@ -93,7 +91,20 @@ def rectified_pool(x: jax.Array) -> jax.Array:
         before = jnp.concatenate([part(after, 0, 1), part(after, 0, -1)], axis)
         # The gradient of `maximum` would look for ties, to share between them.
         x = functools.reduce(lambda a, b: jnp.where(a > b, a, b), (before, after, centre))
-    return nn.relu(x)
+    return x
+
+
+@jax.custom_jvp
+def _pool_by_window(x: jax.Array) -> jax.Array:
+    return nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2)
+
+
+_pool_by_window.defjvp(functools.partial(jax.jvp, _pool_by_pairs))
+
+
+def rectified_pool(x: jax.Array) -> jax.Array:
+    """ReLU, and the maximum over 3x3 with stride 2."""
+    return nn.relu((_pool_by_window if gpu_forms(x.dtype) else _pool_by_pairs)(x))
 
 
 def block_class(remat: bool) -> Any:

@@ -1,0 +1,59 @@
+"""XLA's options for a program that runs again and again on one NVIDIA GPU."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend
+
+from depthjax.ops.devices import cuda_capability
+
+log = logging.getLogger(__name__)
+_IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION"  # XLA's default
+OPTIONS = {
+    # Otherwise each convolution ends a CUDA graph, and the device waits for the host to launch the next.
+    "xla_gpu_enable_command_buffer": f"{_IN_GRAPHS},CONVOLUTION",
+    # Trying Triton's kernels takes most of the time to compile, and they are no faster here.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+}
+
+with jax.core.eval_context():
+    _UNTRANSFORMED = jax.extend.core.get_opaque_trace_state()
+
+
+class _Tuned:
+    """Stands in for a compiled function, and goes back to it if the options fail.
+
+    Not every cuDNN kernel can join a graph, and XLA may drop an option in any release.
+    """
+
+    def __init__(self, plain: Any, options: dict[str, Any], donate_first: bool) -> None:
+        self._plain, self._donates = plain, donate_first
+        self._tuned = jax.jit(plain, donate_argnums=(0,) * donate_first, compiler_options=options)
+        self._by_shapes: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self.lower = self._tuned.lower
+
+    def __call__(self, first: Any, *rest: Any) -> Any:
+        if jax.extend.core.get_opaque_trace_state() != _UNTRANSFORMED:  # Only the outermost jit takes options.
+            return self._plain(first, *rest)
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(rest))
+        if shapes in self._by_shapes:
+            return self._by_shapes[shapes](first, *rest)
+        try:
+            spare = jax.device_put(first, may_alias=False) if self._donates else first
+            result, self._by_shapes[shapes] = jax.block_until_ready(self._tuned(spare, *rest)), self._tuned
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            result, self._by_shapes[shapes] = self._plain(first, *rest), self._plain
+            log.warning(f"using XLA's default options, which are slower, after: {str(error).splitlines()[0]}")
+        return result
+
+
+def tuned(function: Any, *, donate_first: bool = False) -> Any:
+    """A jitted or pmapped function of weights and then arrays, with the `OPTIONS` that XLA_FLAGS does not set."""
+    options = {name: value for name, value in OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    return _Tuned(function, options, donate_first) if cuda_capability() and options else function

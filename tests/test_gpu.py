@@ -1,0 +1,174 @@
+"""The paths for a GPU, each against the plain one.
+
+With DEPTHJAX_TEST_GPU=1 they run on the card. Otherwise the CPU stands in for it, and XLA's attention for cuDNN's.
+"""
+
+import dataclasses
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from depthjax import ops, tuning
+from depthjax.inference import DepthModel, serving
+from depthjax.models.backbones.resnet import rectified_pool
+from depthjax.ops import attention
+from depthjax.training import state as states
+from depthjax.training.cost import plan_for
+from depthjax.training.placement import placement
+from depthjax.training.step import Inputs
+from tests.helpers import SMALL_NET, micro, normal, with_gradients
+
+ON_CARD = bool(os.environ.get("DEPTHJAX_TEST_GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _card(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    if not ON_CARD:
+        by_xla = jax.nn.dot_product_attention
+        monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *arrays, implementation: by_xla(*arrays))
+        for module in (attention, tuning):
+            monkeypatch.setattr(module, "cuda_capability", lambda: 9.0)
+    yield
+    serving.network.cache_clear()
+    serving.framed_network.cache_clear()
+
+
+def rounded(*shape, seed=0):
+    return normal(*shape, seed=seed).astype(jnp.bfloat16)
+
+
+def exact(tree):
+    return jax.tree.map(np.float32, tree)
+
+
+def distance(tree, expected):
+    """Relative, over all leaves."""
+    ours, theirs = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(exact(t))]) for t in (tree, expected))
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "edge"])
+def test_gathered_rows_are_the_matrixs_and_their_gradient_never_scatters(padding):
+    image, x = rounded(2, 3, 9, 4), 4 + 4 * normal(2, 3, 7, seed=1)
+    sample = functools.partial(ops.sample_rows, padding=padding)
+    expected = with_gradients(sample, exact(image), x)
+    assert_allclose(exact(jax.jit(sample)(image, x)), expected[0], rtol=2**-8, atol=1e-6)
+    assert distance(with_gradients(sample, image, x), expected) < 0.01
+    assert "gather" in str(jax.make_jaxpr(sample)(image, x))
+    assert "scatter" not in str(jax.make_jaxpr(jax.grad(lambda *a: sample(*a).sum(), (0, 1)))(image, x))
+    assert distance(sample(image, x[0, 0]), sample(exact(image), x[0, 0])) < 0.01
+
+
+@pytest.mark.parametrize("size", [(6, 8), (7, 5), (1, 2)])
+def test_the_pool_by_window_is_the_pool_by_pairs(size):
+    x = rounded(2, *size, 3)
+    assert_array_equal(exact(rectified_pool(x)), rectified_pool(exact(x)))
+    assert distance(with_gradients(rectified_pool, x), with_gradients(rectified_pool, exact(x))) < 0.01
+
+
+def test_convex_upsampling_is_the_same_on_a_gpu(monkeypatch):
+    values, logits = normal(2, 3, 4), 50 * normal(2, 3, 4, 36, seed=1)
+
+    def on(platform):
+        monkeypatch.setattr(jax, "default_backend", lambda: platform)
+        return jax.jit(lambda: ops.convex_upsample(values, logits, 2))()
+
+    assert_allclose(on("gpu"), on("cpu"), atol=1e-5)
+
+
+@pytest.mark.parametrize(("queries", "keys", "channels"), [(301, 77, 64), (40, 40, 8)])
+def test_cudnns_attention_and_its_gradients_are_the_stored_ones(queries, keys, channels):
+    arrays = [rounded(2, 3, count, channels, seed=seed) for seed, count in enumerate((queries, keys, keys))]
+    expected = with_gradients(lambda q, k, v: attention.Attention.of(q, k).mix(v), *exact(arrays))
+    assert max(map(distance, *map(jax.tree.leaves, (with_gradients(attention._by_cudnn, *arrays), expected)))) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("allowed", "dtype", "channels", "stored"),
+    [
+        (True, "bfloat16", 8, False),
+        (False, "bfloat16", 8, True),
+        (True, "float32", 8, True),
+        (True, "bfloat16", 4, True),
+    ],
+)
+def test_a_large_batch_goes_to_cudnn_only_if_that_is_allowed_and_possible(
+    monkeypatch, allowed, dtype, channels, stored
+):
+    monkeypatch.setattr(attention, "MOST_STORED", 16 * 16)
+    x = jnp.ones((2, 16, channels), dtype)
+    with attention.allow_cudnn(allowed):
+        assert (attention.Attention.of(x, x).weights is not None) == stored
+        assert attention.Attention.of(x[:1], x[:1]).weights is not None
+
+
+@functools.cache
+def setting(model, dtype):
+    wider = {"model.hidden": 16} if model == "V2Depth" else {}  # So that its attention suits cuDNN.
+    plan = plan_for(micro(model, {"dtype": dtype, **wider}), 1)
+    return plan, states.first_state(plan.module(), plan.config, states.abstract_state(plan.module(), plan.config))
+
+
+@pytest.mark.parametrize(("model", "parallel"), [("V2Depth", "pmap"), (SMALL_NET, "jit")], ids=["pmap", "jit"])
+def test_tuned_steps_in_bfloat16_are_plain_ones_in_float32_and_compile_once(monkeypatch, caplog, model, parallel):
+    monkeypatch.setattr(attention, "MOST_STORED", 0)
+    (plan, first), place = setting(model, "float32"), placement(parallel, jax.devices()[:1])
+    inputs = place.shard(Inputs.of(next(plan.batches(0)), 0))
+    expected = place.fetch(place._mapped(plan.step(unroll=True))(place.replicate(first), inputs))
+    step = place.map(setting(model, "bfloat16")[0].step(unroll=True))
+    state, outcome = step(place.replicate(first), inputs)
+    assert distance(place.fetch(outcome).averages["loss"], expected[1].averages["loss"]) < 0.01
+    assert distance(place.fetch(state).optimizer[1].mu, expected[0].optimizer[1].mu) < 0.2
+    with jax.log_compiles():
+        assert place.fetch(step(state, inputs)[0]).step == 2
+    assert state.step.is_deleted()
+    assert not [text for text in caplog.messages if "Compiling" in text or "default options" in text]
+
+
+@pytest.mark.parametrize(("name", "gain"), [("V2Depth", 1), ("PMPNet", 2)])
+def test_tuned_predictions_are_plain_ones_on_any_thread_and_under_a_transformation(monkeypatch, caplog, name, gain):
+    monkeypatch.setattr(attention, "MOST_STORED", 0)
+    plan, first = setting(name, "float32")
+    # Heads start almost silent.
+    loud = jax.tree.map(
+        lambda x: normal(*x.shape) * (gain / x[..., 0].size) ** 0.5 if x.ndim > 1 else x, first.variables
+    )
+    plain, images = DepthModel(plan.module(), loud, plan.description), next(plan.batches(0)).image
+    model = dataclasses.replace(plain, module=plain.module.clone(dtype=jnp.bfloat16))
+    expected = jax.jit(plain.function)(loud, images, 60.0)
+    assert distance(expected[::-1], expected) > 0.05
+    assert distance(jax.jit(lambda: model.predict_on_device(images, 60.0))(), expected) < 0.02
+    assert distance(model.predict_on_device(images, 60.0), expected) < 0.02
+    assert distance(model.predict_on_device(images[::-1], 120.0), 2 * expected[::-1]) < 0.02
+    assert distance(model.predict(images, 60.0), expected) < 0.02
+    assert "default options" not in caplog.text
+
+
+@pytest.mark.parametrize("failure", ["compiling", "running"])
+def test_options_that_fail_lose_neither_the_result_nor_the_donated_state(monkeypatch, caplog, failure):
+    monkeypatch.setattr(tuning, "OPTIONS", tuning.OPTIONS | {"xla_gpu_withdrawn": True})
+    step = tuning.tuned(jax.jit(jnp.add, donate_argnums=0), donate_first=True)
+
+    def consume(state, _):
+        state.delete()
+        raise jax.errors.JaxRuntimeError("INTERNAL: cannot capture")
+
+    if failure == "running":
+        step._tuned = consume
+    assert_array_equal(step(step(jnp.arange(3.0), np.ones(3)), np.ones(3)), [2, 3, 4])
+    assert caplog.text.count("using XLA's default options") == 1
+
+
+def test_the_users_flags_and_several_devices_keep_their_own_options(monkeypatch):
+    function = jax.jit(jnp.add)
+    assert tuning.tuned(function) is not function
+    if not ON_CARD:
+        assert not isinstance(placement("pmap").map(jnp.add), tuning._Tuned)
+    monkeypatch.setenv("XLA_FLAGS", " ".join(f"--{name}=" for name in tuning.OPTIONS))
+    assert tuning.tuned(function) is function
