@@ -1,6 +1,7 @@
 """The loop, in this process."""
 
 import dataclasses
+import itertools
 import json
 import logging
 import os
@@ -22,6 +23,7 @@ from depthjax.data.readers import synthetic
 from depthjax.models import DepthOutput
 from depthjax.storage import checkpoints
 from depthjax.training import loop, train
+from depthjax.training.placement import JitPlacement
 from depthjax.training.plan import Plan
 from tests.helpers import (
     ROOT,
@@ -58,6 +60,17 @@ def intercept_batches(monkeypatch, change):
     batches = Plan.batches
     wrapped = lambda self, start: (change(step, batch) for step, batch in enumerate(batches(self, start), start + 1))
     monkeypatch.setattr(Plan, "batches", wrapped)
+
+
+def before_each_step(monkeypatch, act):
+    """Calls `act` with each step, counted from 1, as it is launched. Its batch was read earlier."""
+    mapped = JitPlacement.map
+
+    def watched(self, step):
+        step, count = mapped(self, step), itertools.count(1)
+        return lambda *arguments: (act(next(count)), step(*arguments))[1]
+
+    monkeypatch.setattr(JitPlacement, "map", watched)
 
 
 def poisoned(batch):
@@ -103,8 +116,9 @@ def test_raising_num_steps_continues_exactly_and_a_finished_run_is_left_alone(cl
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_the_run_resumes_exactly(finished, tmp_path, monkeypatch, number):
     handler = signal.getsignal(number)
-    intercept_batches(monkeypatch, lambda step, batch: (step == 1 and os.kill(os.getpid(), number)) or batch)
-    assert train(micro(changes=EVERY_TWO | {"checkpoint_every": 100}), tmp_path) == 3
+    before_each_step(monkeypatch, lambda step: step == 1 and os.kill(os.getpid(), number))
+    # Step 2 carries the request, and two more are queued by the time that its outcome is read.
+    assert train(micro(changes=EVERY_TWO | {"checkpoint_every": 100}), tmp_path) == 4
     assert signal.getsignal(number) is handler
     train(micro(changes=EVERY_TWO), tmp_path)
     assert_trees_close(saved(tmp_path), saved(finished))
@@ -263,7 +277,7 @@ def test_bad_steps_are_reported_by_name_and_many_stop_the_run(cli, tmp_path, mon
 def test_nothing_compiles_after_the_first_step_and_validation(tmp_path, monkeypatch, caplog):
     compiled = {}
     count = lambda: sum("Compiling" in record.getMessage() for record in caplog.records)
-    intercept_batches(monkeypatch, lambda step, batch: compiled.update({step: count()}) or batch)
+    before_each_step(monkeypatch, lambda step: compiled.update({step: count()}))
     for parallel in ("pmap", "jit"):
         with jax.log_compiles(), caplog.at_level(logging.WARNING):
             settings = {"validation.every": 3, "num_steps": 9, "parallel": parallel, "pipeline": "tfds"}

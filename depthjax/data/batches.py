@@ -124,5 +124,4 @@ def memory_batches(
             f"{MEMORY_LIMIT_BYTES // 2**30}; use --config.pipeline=tfds"
         )
     rows = list(tqdm(ordered_map(data.row, range(count)), "loading", count, leave=False, disable=None))
-    for step in itertools.count(start):
-        yield stack([rows[index] for index in indices(step)])
+    yield from ordered_map(lambda step: stack([rows[index] for index in indices(step)]), itertools.count(start), 1)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -101,18 +102,17 @@ class _Trainer:
             self.devices.map(self.plan.step(unroll=runtime.unrolls_loops())),
             self.devices.replicate(state),
         )
-        first_row = hosts.own_rows(config.batch_size).start
+        rows = hosts.own_rows(config.batch_size)
         pending: collections.deque[tuple[int, Outcome]] = collections.deque()
         stopping = False
         steps = range(self.start + 1, config.num_steps + 1)
-
-        def send(_: int) -> Inputs:
-            inputs = Inputs.of(next(batches), config.seed, first_row=first_row, stop=requested.is_set())
-            return self.devices.shard(inputs)
-
-        # Reading and copying a batch can take as long as a small model's step, so a thread does both.
-        with hosts.stop_requests() as requested, contextlib.closing(ordered_map(send, steps, 1)) as sent:
+        on_host = (Inputs.of(next(batches), config.seed, first_row=rows.start) for _ in steps)
+        # Copying a batch can take half of a small model's step, so a thread does it ahead.
+        sent = ordered_map(self.devices.shard, on_host, 1)
+        with hosts.stop_requests() as requested, contextlib.closing(sent):
             for step, inputs in zip(steps, sent, strict=True):
+                if requested.is_set():
+                    inputs = inputs._replace(stop=self.devices.shard(np.ones(rows.stop - rows.start, bool)))
                 state, outcome = train_step(state, inputs)
                 pending.append((step, outcome))
                 # All hosts read the same outcome at the same step, so they stop together.

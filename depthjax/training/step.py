@@ -46,11 +46,11 @@ class Inputs(NamedTuple):
     stop: Any  # whether the row's host has been asked to stop
 
     @classmethod
-    def of(cls, batch: Batch, seed: int, *, first_row: int = 0, stop: bool = False) -> "Inputs":
+    def of(cls, batch: Batch, seed: int, *, first_row: int = 0) -> "Inputs":
         """The inputs for one host's rows."""
         count = len(batch.image)
         rows = np.arange(first_row, first_row + count, dtype=np.int32)
-        return cls(batch, rows, np.full(count, seed, np.int32), np.full(count, stop))
+        return cls(batch, rows, np.full(count, seed, np.int32), np.zeros(count, bool))
 
 
 class Outcome(NamedTuple):
