@@ -63,7 +63,7 @@ def _one_each(focal_px: Any, count: int) -> list[Any]:
 
 @functools.lru_cache(16)
 def _on_device(*focals: float) -> jax.Array:
-    """A stream's focal lengths rarely change, and a copy to a GPU takes a tenth of a small model's time."""
+    """A stream's focal lengths rarely change, and each copy to a GPU delays the call."""
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.array(focals, np.float32))
 

@@ -13,8 +13,6 @@ from depthjax.models.convolution import Window, plain
 
 _ALIGNMENT = 8  # Tensor cores take channels in multiples of this.
 _COLUMNS = 4  # Of the output, in one block.
-PAD_CHANNELS = False
-ELEMENTWISE = True
 
 
 def _aligned(x: jax.Array, axis: int, multiple: int = _ALIGNMENT) -> jax.Array:
@@ -41,8 +39,6 @@ def _blocked(x: jax.Array, rows: int, columns: int) -> jax.Array:
 def _by_blocks(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     """For a stride: an unstrided convolution from blocks of pixels to `_COLUMNS` outputs side by side."""
     stride, outputs = window.stride, kernel.shape[-1]
-    if PAD_CHANNELS:
-        x, kernel = _aligned(x, 3, 4), _aligned(kernel, 2, 4)
     height, width = (-(-side // stride) for side in x.shape[1:3])
     # The kernel of each output column is the same one, moved along by the stride.
     shifts = [(stride * column, stride * (_COLUMNS - 1 - column)) for column in range(_COLUMNS)]
@@ -89,7 +85,7 @@ def convolve(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     if height == width == 1:
         return x[:, :: window.stride, :: window.stride] @ kernel[0, 0]
     if channels == 1:
-        return (_by_sum if ELEMENTWISE else _by_patches)(x, kernel, window)
+        return _by_sum(x, kernel, window)
     if outputs == 1:
         return _by_shares(x, kernel, window)
     if channels < _ALIGNMENT and window.stride > 1 and window.dilation == 1:

@@ -17,7 +17,7 @@ def _combination(neighbours: list[jax.Array], logits: jax.Array) -> jax.Array:
 def _written_out(neighbours: list[jax.Array], logits: jax.Array) -> jax.Array:
     """The same without reduced sums, whose gradient takes JAX 0.10 several times as long on CPU.
 
-    It serves only derivatives, since its rounding depends on what it is fused with.
+    On a GPU it is one kernel. Elsewhere it serves only derivatives, as its rounding depends on what it is fused with.
     """
     parts = jnp.unstack(logits, axis=-2)
     largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, parts))

@@ -107,7 +107,7 @@ class _Trainer:
         stopping = False
         steps = range(self.start + 1, config.num_steps + 1)
         on_host = (Inputs.of(next(batches), config.seed, first_row=rows.start) for _ in steps)
-        # Copying a batch can take half of a small model's step, so a thread does it ahead.
+        # A thread copies each batch ahead, so that a small model's step does not wait for it.
         sent = ordered_map(self.devices.shard, on_host, 1)
         with hosts.stop_requests() as requested, contextlib.closing(sent):
             for step, inputs in zip(steps, sent, strict=True):
