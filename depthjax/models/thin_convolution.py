@@ -33,7 +33,7 @@ def _blocked(x: jax.Array, rows: int, columns: int) -> jax.Array:
     x = _aligned(_aligned(x, 1, rows), 2, columns)
     count, height, width, channels = x.shape
     blocks = x.reshape(count, height // rows, rows, width // columns, columns * channels).swapaxes(2, 3)
-    return blocks.reshape(*blocks.shape[:3], -1)
+    return _aligned(blocks.reshape(*blocks.shape[:3], -1), -1)
 
 
 def _by_blocks(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
@@ -50,7 +50,8 @@ def _by_blocks(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     padded = jax.lax.pad(x, jnp.zeros((), x.dtype), [(*pair, 0) for pair in ((0, 0), *margins, (0, 0))])
     blocks = _blocked(padded, stride, stride * _COLUMNS)
     y = jax.lax.conv_general_dilated(blocks, kernel_blocks, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-    return y.reshape(x.shape[0], height, -1, outputs)[:, :, :width]
+    # Without the barrier, XLA would hand cuDNN a bias that follows as a whole second image.
+    return jax.lax.optimization_barrier(y).reshape(x.shape[0], height, -1, outputs)[:, :, :width]
 
 
 def _by_patches(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
@@ -82,8 +83,8 @@ def _by_shares(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
 def convolve(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     """`lax.conv_general_dilated`, with the same derivatives."""
     height, width, channels, outputs = kernel.shape
-    if height == width == 1:
-        return x[:, :: window.stride, :: window.stride] @ kernel[0, 0]
+    if height == width == window.stride == 1:
+        return x @ kernel[0, 0]
     if channels == 1:
         return _by_sum(x, kernel, window)
     if outputs == 1:
