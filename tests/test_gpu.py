@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from depthjax import ops, tuning
 from depthjax.inference import DepthModel, serving
 from depthjax.models.backbones.resnet import rectified_pool
-from depthjax.ops import attention
+from depthjax.ops import attention, devices
 from depthjax.training import state as states
 from depthjax.training.cost import plan_for
 from depthjax.training.placement import placement
@@ -32,7 +32,7 @@ def _card(monkeypatch):
     if not ON_CARD:
         by_xla = jax.nn.dot_product_attention
         monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *arrays, implementation: by_xla(*arrays))
-        for module in (attention, tuning):
+        for module in (devices, tuning):
             monkeypatch.setattr(module, "cuda_capability", lambda: 9.0)
     yield
     serving.network.cache_clear()
@@ -72,14 +72,16 @@ def test_the_pool_by_window_is_the_pool_by_pairs(size):
     assert distance(with_gradients(rectified_pool, x), with_gradients(rectified_pool, exact(x))) < 0.01
 
 
-def test_convex_upsampling_is_the_same_on_a_gpu(monkeypatch):
-    values, logits = normal(2, 3, 4), 50 * normal(2, 3, 4, 36, seed=1)
-
-    def on(platform):
-        monkeypatch.setattr(jax, "default_backend", lambda: platform)
-        return jax.jit(lambda: ops.convex_upsample(values, logits, 2))()
-
-    assert_allclose(on("gpu"), on("cpu"), atol=1e-5)
+def test_convex_upsampling_has_no_reduction_in_a_final_program_alone_and_the_same_result():
+    arguments, upsample = (
+        (normal(2, 3, 4), 50 * normal(2, 3, 4, 36, seed=1)),
+        jax.jit(ops.convex_upsample, static_argnums=2),
+    )
+    expected = upsample(*arguments, 2)
+    assert "stablehlo.reduce" in upsample.lower(*arguments, 2).as_text()
+    with devices.final_program(True):
+        assert "stablehlo.reduce" not in upsample.lower(*arguments, 2).as_text()
+        assert_allclose(upsample(*arguments, 2), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("queries", "keys", "channels"), [(301, 77, 64), (40, 40, 8)])
@@ -103,7 +105,7 @@ def test_a_large_batch_goes_to_cudnn_only_if_that_is_allowed_and_possible(
 ):
     monkeypatch.setattr(attention, "MOST_STORED", 16 * 16)
     x = jnp.ones((2, 16, channels), dtype)
-    with attention.allow_cudnn(allowed):
+    with devices.final_program(allowed):
         assert (attention.Attention.of(x, x).weights is not None) == stored
         assert attention.Attention.of(x[:1], x[:1]).weights is not None
 

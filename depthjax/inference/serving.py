@@ -15,7 +15,7 @@ from depthjax.framing import Framing
 from depthjax.models import DepthOutput, registry
 from depthjax.models.backbones.resnet import NORM_EPSILON, NORMS
 from depthjax.ops import Camera
-from depthjax.ops.attention import allow_cudnn
+from depthjax.ops.devices import final_program
 from depthjax.resizing import resize_bilinear, resize_on_device
 from depthjax.tuning import tuned
 from depthjax.views import View
@@ -62,7 +62,7 @@ def framed_network(module: nn.Module, framing: Framing, *, uncertainty: bool = F
     """`apply_framed`, compiled for each shape, from `served` weights, images and focal lengths."""
 
     def maps(weights: Any, images: jax.Array, focal_px: jax.Array) -> Maps:
-        with allow_cudnn(True):
+        with final_program(True):
             return apply_framed(module, framing, _as_variables(weights), images, focal_px, uncertainty=uncertainty)
 
     return tuned(jax.jit(maps))
@@ -76,7 +76,7 @@ def network(module: nn.Module, *, uncertainty: bool = False) -> Callable[..., Ma
     """
 
     def maps(weights: Any, image: jax.Array, camera: Camera, view: View | None) -> Maps:
-        with allow_cudnn(True):
+        with final_program(True):
             return _maps(apply(module, _as_variables(weights), image, camera, view), uncertainty)
 
     return tuned(jax.jit(maps))

@@ -10,14 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from depthjax.ops.devices import cuda_capability
+from depthjax.ops.devices import final_on_cuda
 
 MOST_STORED = 2**25  # Up to this many queries times keys, the weights are kept instead of computed at each use.
 _BLOCK = 512  # Queries at a time beyond that.
 _ALIGNMENT = 8
-
-# cuDNN's attention has no forward derivative and no gradient under vmap, so a program has to ask for it.
-allow_cudnn = jax.make_user_context(False)
 
 
 def _aligned(x: jax.Array) -> jax.Array:
@@ -65,7 +62,7 @@ def attention_weights(query: jax.Array, key: jax.Array) -> jax.Array:
 def _suits_cudnn(query: jax.Array) -> bool:
     """cuDNN needs an Ampere card or a later one, half precision, and channels for tensor cores."""
     fits = query.dtype == jnp.bfloat16 and query.shape[-1] % _ALIGNMENT == 0 and query.shape[-1] <= 128
-    return allow_cudnn.value and fits and cuda_capability() >= 8
+    return fits and final_on_cuda(8)
 
 
 def _by_cudnn(query: jax.Array, key: jax.Array, values: jax.Array) -> jax.Array:

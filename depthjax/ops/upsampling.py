@@ -5,11 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from depthjax.ops.devices import final_on_cuda
+
 
 @jax.custom_jvp
 def _combination(neighbours: list[jax.Array], logits: jax.Array) -> jax.Array:
     """The mean of nine arrays `[..., 1]` under the softmax of `logits` `[..., 9, N]`."""
-    if jax.default_backend() == "gpu":
+    if final_on_cuda():
         return _written_out(neighbours, logits)
     return (jax.nn.softmax(logits, axis=-2) * jnp.stack(neighbours, -2)).sum(-2)
 
@@ -17,7 +19,7 @@ def _combination(neighbours: list[jax.Array], logits: jax.Array) -> jax.Array:
 def _written_out(neighbours: list[jax.Array], logits: jax.Array) -> jax.Array:
     """The same without reduced sums, whose gradient takes JAX 0.10 several times as long on CPU.
 
-    On a GPU it is one kernel. Elsewhere it serves only derivatives, as its rounding depends on what it is fused with.
+    On a GPU it is one kernel. On a CPU it serves only derivatives, as its rounding depends on what it is fused with.
     """
     parts = jnp.unstack(logits, axis=-2)
     largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, parts))

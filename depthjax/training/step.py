@@ -19,7 +19,7 @@ from depthjax.data.augment import augment
 from depthjax.data.batches import Batch
 from depthjax.models import registry
 from depthjax.models.interface import SAMPLING_RNG
-from depthjax.ops.attention import allow_cudnn
+from depthjax.ops.devices import final_program
 from depthjax.training import state as states
 from depthjax.training.objective import recipe_terms
 
@@ -118,7 +118,7 @@ def make_step(module: nn.Module, config: ConfigDict, *, unroll: bool) -> Step:
         augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(inputs.seed[0]), state.step))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(augment_key, inputs.row)
         batch = augment(keys, inputs.batch, **config.augment)
-        with allow_cudnn(True):
+        with final_program(True):
             grads, others, sums = gradients(state.variables, batch, model_key)
         grads, sums, stops = jax.lax.psum((grads, sums, inputs.stop.sum()), AXIS)
 
