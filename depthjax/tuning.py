@@ -15,7 +15,7 @@ _IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION
 OPTIONS = {
     # Otherwise each convolution ends a CUDA graph, and the device waits for the host to launch the next.
     "xla_gpu_enable_command_buffer": f"{_IN_GRAPHS},CONVOLUTION",
-    # Trying Triton's kernels takes most of the time to compile, and they gain a few percent at most.
+    # Each of Triton's candidates has to be compiled and timed, and they gain a few percent at most.
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_experimental_enable_fusion_autotuner": False,
 }

@@ -11,7 +11,7 @@ final_program = jax.make_user_context(False)
 
 
 def gpu_forms(dtype: Any) -> bool:
-    """Whether arrays of this type take the forms that are fastest on a GPU.
+    """Whether arrays of this type take the forms made for a GPU.
 
     Exports are float32, and must suit every device. On a CPU, bfloat16 is a rehearsal for a GPU.
     """
