@@ -73,10 +73,8 @@ def test_the_pool_by_window_is_the_pool_by_pairs(size):
 
 
 def test_convex_upsampling_has_no_reduction_in_a_final_program_alone_and_the_same_result():
-    arguments, upsample = (
-        (normal(2, 3, 4), 50 * normal(2, 3, 4, 36, seed=1)),
-        jax.jit(ops.convex_upsample, static_argnums=2),
-    )
+    arguments = normal(2, 3, 4), 50 * normal(2, 3, 4, 36, seed=1)
+    upsample = jax.jit(ops.convex_upsample, static_argnums=2)
     expected = upsample(*arguments, 2)
     assert "stablehlo.reduce" in upsample.lower(*arguments, 2).as_text()
     with devices.final_program(True):

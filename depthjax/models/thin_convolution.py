@@ -10,15 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from depthjax.models.convolution import Window, plain
+from depthjax.ops.devices import ALIGNMENT, aligned
 
-_ALIGNMENT = 8  # Tensor cores take channels in multiples of this.
 _COLUMNS = 4  # Of the output, in one block.
-
-
-def _aligned(x: jax.Array, axis: int, multiple: int = _ALIGNMENT) -> jax.Array:
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = 0, -x.shape[axis] % multiple
-    return jnp.pad(x, widths)
 
 
 def _taps(x: jax.Array, size: tuple[int, ...], window: Window) -> list[jax.Array]:
@@ -30,10 +24,10 @@ def _taps(x: jax.Array, size: tuple[int, ...], window: Window) -> list[jax.Array
 
 def _blocked(x: jax.Array, rows: int, columns: int) -> jax.Array:
     """Moves each block of pixels of `[N, H, W, C]` into the channels."""
-    x = _aligned(_aligned(x, 1, rows), 2, columns)
+    x = aligned(aligned(x, 1, rows), 2, columns)
     count, height, width, channels = x.shape
     blocks = x.reshape(count, height // rows, rows, width // columns, columns * channels).swapaxes(2, 3)
-    return _aligned(blocks.reshape(*blocks.shape[:3], -1), -1)
+    return aligned(blocks.reshape(*blocks.shape[:3], -1), -1)
 
 
 def _by_blocks(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
@@ -57,7 +51,7 @@ def _by_blocks(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
 def _by_patches(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     """For few inputs: all taps side by side, and one product."""
     patches = jnp.concatenate(_taps(x, kernel.shape[:2], window), -1)
-    return _aligned(patches, -1) @ _aligned(kernel.reshape(-1, kernel.shape[-1]), 0)
+    return aligned(patches, -1) @ aligned(kernel.reshape(-1, kernel.shape[-1]), 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -73,7 +67,7 @@ _by_sum.defjvp(lambda window, *pairs: jax.jvp(functools.partial(_by_patches, win
 
 def _by_shares(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     """For one output: one product gives each pixel's share in each of its neighbours, and those are added up."""
-    weights = _aligned(kernel.reshape(-1, x.shape[-1]), 0)
+    weights = aligned(kernel.reshape(-1, x.shape[-1]), 0)
     shares = jnp.einsum("byxc,tc->byxt", x, weights, preferred_element_type=jnp.float32)
     taps = _taps(shares, kernel.shape[:2], window)
     return functools.reduce(jnp.add, [tap[..., index, None] for index, tap in enumerate(taps)]).astype(x.dtype)
@@ -89,6 +83,6 @@ def convolve(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
         return _by_sum(x, kernel, window)
     if outputs == 1:
         return _by_shares(x, kernel, window)
-    if channels < _ALIGNMENT and window.stride > 1 and window.dilation == 1:
+    if channels < ALIGNMENT and window.stride > 1 and window.dilation == 1:
         return _by_blocks(x, kernel, window)
     return plain(x, kernel, window)

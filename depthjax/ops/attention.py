@@ -10,19 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from depthjax.ops.devices import final_on_cuda
+from depthjax.ops.devices import ALIGNMENT, aligned, final_on_cuda
 
 MOST_STORED = 2**25  # Up to this many queries times keys, the weights are kept instead of computed at each use.
 _BLOCK = 512  # Queries at a time beyond that.
-_ALIGNMENT = 8
 
 
 def _aligned(x: jax.Array) -> jax.Array:
     """Pads N to suit tensor cores. Left to XLA, the padding would be added to each whole matrix, and cut off again."""
-    if not (extra := -x.shape[-2] % _ALIGNMENT):
-        return x
-    # jax2onnx cannot convert `jnp.pad` with zeros for a batch of any size.
-    return jnp.concatenate([x, jnp.zeros((*x.shape[:-2], extra, x.shape[-1]), x.dtype)], -2)
+    return aligned(x, -2)
 
 
 def _logits(query: jax.Array, key: jax.Array, dtype: Any = None) -> jax.Array:
@@ -61,7 +57,7 @@ def attention_weights(query: jax.Array, key: jax.Array) -> jax.Array:
 
 def _suits_cudnn(query: jax.Array) -> bool:
     """cuDNN needs an Ampere card or a later one, half precision, and channels for tensor cores."""
-    fits = query.dtype == jnp.bfloat16 and query.shape[-1] % _ALIGNMENT == 0 and query.shape[-1] <= 128
+    fits = query.dtype == jnp.bfloat16 and query.shape[-1] % ALIGNMENT == 0 and query.shape[-1] <= 128
     return fits and final_on_cuda(8)
 
 

@@ -1,13 +1,23 @@
-"""Which of two equal forms suits the device."""
+"""What suits the device: which of two equal forms, and which sizes."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-# True while depthjax traces a program that it runs itself. Nothing will export or transform that one, so it may take
-# forms for one kind of device, even with no forward derivative and no gradient under vmap.
+ALIGNMENT = 8  # Tensor cores take sizes in multiples of this.
+
+# True while depthjax traces a program that it runs itself. That one is never exported or differentiated from outside,
+# so it may take forms for one kind of device, even with no forward derivative and no gradient under vmap.
 final_program = jax.make_user_context(False)
+
+
+def aligned(x: jax.Array, axis: int, multiple: int = ALIGNMENT) -> jax.Array:
+    """`x` with zeros appended along an axis, up to the next multiple."""
+    shape = list(x.shape)
+    shape[axis] = -shape[axis] % multiple
+    # jax2onnx cannot convert `jnp.pad` with zeros for a batch of any size.
+    return jnp.concatenate([x, jnp.zeros(shape, x.dtype)], axis) if shape[axis] else x
 
 
 def gpu_forms(dtype: Any) -> bool:
