@@ -1,6 +1,7 @@
 import functools
 import itertools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,7 @@ from depthjax.models.backbones.pretrained import with_backbone_weights
 from depthjax.models.pmpnet.model import move, soft_depth
 from depthjax.models.pmpnet.window import blend_over_window
 from depthjax.models.v2depth.simulator import Simulation
+from depthjax.ops.devices import final_program
 from tests.helpers import FIXTURES, MICRO, assert_trees_close
 
 IMAGES = np.random.default_rng(0).random((3, 2, 21, 50, 3), np.float32)
@@ -147,6 +149,21 @@ def test_every_parameter_of_the_variants_gets_a_gradient(name, changes):
 @pytest.mark.parametrize("name", ["V2Depth", "PMPNet"])
 def test_rematerialisation_changes_no_gradient(name):
     assert_trees_close(loss_and_gradient(build(name, remat=True)), loss_and_gradient(build(name)), 1e-4)
+
+
+def test_a_final_program_traces_one_iteration_for_all_and_has_the_same_gradient():
+    module, calls = build("V2Depth", stages=1, iterations=3), []
+
+    def count(method, arguments, options, context):
+        calls.append(context.module.name)
+        return method(*arguments, **options)
+
+    variables, expected = random_variables(module), loss_and_gradient(module)
+    with final_program(True):
+        with nn.intercept_methods(count):
+            jax.eval_shape(module.apply, variables, IMAGES[0], CAMERA)
+        assert calls.count("depth_layer") == 1
+        assert_trees_close(loss_and_gradient(module.clone(remat=True)), expected, 1e-4)
 
 
 def test_the_gradient_stops_between_stages():

@@ -1,6 +1,8 @@
 """Small pieces that the models share. Features are `[B, H, W, C]`."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -11,7 +13,7 @@ import numpy as np
 from depthjax import ops
 from depthjax.models import convolution, thin_convolution
 from depthjax.ops.cameras import over_grid
-from depthjax.ops.devices import gpu_forms
+from depthjax.ops.devices import final_program, gpu_forms
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -47,6 +49,18 @@ def dense(features: int, dtype: Any, **options: Any) -> nn.Dense:
     """A linear layer on the last axis."""
     options.setdefault("kernel_init", default_init)
     return nn.Dense(features, dtype=dtype, **options)
+
+
+def traced_once(module: nn.Module) -> Callable[..., Any]:
+    """A bound module that changes no variable, as a function that is traced and differentiated once for all its calls.
+
+    `nn.jit` would trace each call, and draw other first weights. A user's own `apply` may run eagerly or capture
+    intermediates, so it keeps the module.
+    """
+    if module.is_initializing() or not final_program.value:
+        return module
+    unbound, variables = module.unbind()
+    return functools.partial(jax.jit(unbound.apply), variables)
 
 
 def network_input(image: jax.Array, stride: int, dtype: Any) -> jax.Array:

@@ -17,6 +17,22 @@ NORM_EPSILON = 1e-5
 _MOMENTUM = 0.9
 
 
+def _normalised(x: jax.Array, scale: jax.Array, bias: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
+    gain = scale * jax.lax.rsqrt(variance + NORM_EPSILON)
+    return x * gain + (bias - mean * gain)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))  # Layers of one shape are then traced and differentiated once.
+def _by_batch(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, counted: int | None, axis_name: str | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`x` normalised by its own mean and variance, and those two."""
+    moments = jnp.stack([x[:counted].mean((0, 1, 2)), jnp.square(x[:counted]).mean((0, 1, 2))])
+    mean, square = moments if axis_name is None else jax.lax.pmean(moments, axis_name)
+    variance = jnp.maximum(square - mean**2, 0)
+    return _normalised(x, scale, bias, mean, variance), mean, variance
+
+
 class BatchNorm(nn.Module):
     """`nn.BatchNorm` with momentum 0.9, as one product and one sum, whose gradient reads the features less often."""
 
@@ -29,17 +45,13 @@ class BatchNorm(nn.Module):
         x, spec = x.astype(jnp.promote_types(x.dtype, jnp.float32)), (x.shape[-1:], jnp.float32)
         scale, bias = self.param("scale", nn.initializers.ones, *spec), self.param("bias", nn.initializers.zeros, *spec)
         running = [self.variable("batch_stats", *start, *spec) for start in (("mean", jnp.zeros), ("var", jnp.ones))]
-        mean, variance = (average.value for average in running)
-        if train:
-            moments = jnp.stack([x[:counted].mean((0, 1, 2)), jnp.square(x[:counted]).mean((0, 1, 2))])
-            alone = self.axis_name is None or self.is_initializing()
-            mean, square = moments if alone else jax.lax.pmean(moments, self.axis_name)
-            variance = jnp.maximum(square - mean**2, 0)
-        if train and not self.is_initializing():
-            for average, value in zip(running, (mean, variance), strict=True):
+        if not train:
+            return _normalised(x, scale, bias, *(average.value for average in running)).astype(self.dtype)
+        x, *statistics = _by_batch(x, scale, bias, counted, None if self.is_initializing() else self.axis_name)
+        if not self.is_initializing():
+            for average, value in zip(running, statistics, strict=True):
                 average.value = _MOMENTUM * average.value + (1 - _MOMENTUM) * value
-        gain = scale * jax.lax.rsqrt(variance + NORM_EPSILON)
-        return (x * gain + (bias - mean * gain)).astype(self.dtype)
+        return x.astype(self.dtype)
 
 
 def normalised_conv(owner: Any, train: bool, counted: int | None = None) -> Callable[..., jax.Array]:

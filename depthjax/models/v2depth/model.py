@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from depthjax import losses, ops
 from depthjax.errors import InputError, require_choice
 from depthjax.models.interface import DepthOutput
-from depthjax.models.layers import ConvexUpsampler, Head, conv, metres_per_canonical, network_input
+from depthjax.models.layers import ConvexUpsampler, Head, conv, metres_per_canonical, network_input, traced_once
 from depthjax.models.uncertainty import Uncertainty
 from depthjax.models.v2depth.encoder import STRIDE, Encoder
 from depthjax.models.v2depth.refiner import Refiner, pooled_grid
@@ -126,7 +126,7 @@ class V2Depth(nn.Module):
             else:
                 context_features = encoder(2 * self.hidden, name="context_net")(x, train=train)
             state, context = refiner.start(context_features, match.translation / self.virtual_baseline)
-            upsample = upsampler(name="upsampler")
+            iterate, upsample = traced_once(refiner), upsampler(name="upsampler")
             trail, costs = [log_depth], []
             for iterations in schedule:
                 log_depth = jax.lax.stop_gradient(log_depth)
@@ -135,7 +135,7 @@ class V2Depth(nn.Module):
                     cost = ops.cost_map(reference, warped, per_channel=self.per_channel_cost)  # Eq. 5
                     # Per channel, so that the refiner's input does not grow with the width.
                     cost = cost if self.per_channel_cost else cost * self.features**-0.5
-                    state, change = refiner(state, context, cost, log_depth)
+                    state, change = iterate(state, context, cost, log_depth)
                     log_depth = _bounded(log_depth + change)  # Eq. 4
                     trail.append(log_depth)
                     costs.append(cost.mean(-1))
