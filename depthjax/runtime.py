@@ -29,6 +29,14 @@ def compute_dtype(name: str) -> Any:
     return jnp.float32 if on_cpu or name == "float32" else jnp.bfloat16
 
 
+def host_device() -> jax.Device:
+    """This process's CPU, unless JAX_PLATFORMS leaves it out: then its first device."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return jax.local_devices()[0]
+
+
 def unrolls_loops() -> bool:
     """On CPU, convolution gradients inside a rolled loop are over ten times slower."""
     return jax.default_backend() == "cpu"

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from depthjax import ops, tuning
+from depthjax import ops, runtime, tuning
 from depthjax.inference import DepthModel, serving
 from depthjax.models.backbones.resnet import rectified_pool
 from depthjax.ops import attention, devices
@@ -172,3 +172,19 @@ def test_the_users_flags_and_several_devices_keep_their_own_options(monkeypatch)
         assert not isinstance(placement("pmap").map(jnp.add), tuning._Tuned)
     monkeypatch.setenv("XLA_FLAGS", " ".join(f"--{name}=" for name in tuning.OPTIONS))
     assert tuning.tuned(function) is function
+
+
+def test_the_first_weights_are_drawn_on_the_cpu_or_without_one_on_the_first_device(monkeypatch):
+    assert runtime.host_device().platform == "cpu"
+    plan, first = setting(SMALL_NET, "float32")
+    last = jax.devices()[-1]
+
+    def without_cpu(backend=None):
+        if backend:
+            raise RuntimeError(f"Unknown backend {backend}")
+        return [last]
+
+    monkeypatch.setattr(jax, "local_devices", without_cpu)
+    assert runtime.host_device() == last
+    again = states.first_state(plan.module(), plan.config, states.abstract_state(plan.module(), plan.config))
+    assert distance(again.variables, first.variables) < 1e-6

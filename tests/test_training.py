@@ -20,6 +20,7 @@ import safetensors.numpy
 import depthjax
 from depthjax import InputError, config, files, runtime
 from depthjax.data.readers import synthetic
+from depthjax.inference import serving
 from depthjax.models import DepthOutput
 from depthjax.storage import checkpoints
 from depthjax.training import loop, train
@@ -35,6 +36,7 @@ from tests.helpers import (
     micro,
     save_image,
     saved,
+    scene,
     swap_views,
     truncate,
     write_folder,
@@ -408,6 +410,8 @@ def test_a_users_own_module_trains_and_evaluates_through_a_config(cli, tmp_path)
 class Unusual(nn.Module):
     features: tuple[int, ...] = (4, 2)
     extra: list[int] = dataclasses.field(default_factory=lambda: [3])
+    levels: dict = dataclasses.field(default_factory=lambda: {"base": [10]})
+    gains: np.ndarray = dataclasses.field(default_factory=lambda: np.ones(3))
     activation: Callable = nn.relu
     param_dtype: Any = jnp.float32
     returns: str = "output"
@@ -417,7 +421,7 @@ class Unusual(nn.Module):
     def __call__(self, image, camera, view=None, *, train=False):
         for width in (*self.features, *self.extra):
             image = self.activation(nn.Dense(width, param_dtype=self.param_dtype)(image))
-        depth = 10 + image.mean(-1)
+        depth = self.levels["base"][0] + image @ self.gains / 3
         term = depthjax.losses.masked_mean(depth * 0 + 77, depth > 0, weight=0.0)
         right = DepthOutput(depth, losses={"depth": term})
         return {"output": right, "array": depth, "channel": DepthOutput(depth[..., None])}[self.returns]
@@ -438,8 +442,15 @@ def test_a_users_module_may_have_any_fields_and_a_wrong_output_is_explained(tmp_
             train(settings(returns), tmp_path)
     train(settings("output"), tmp_path)
     assert logged(tmp_path, "depth")[1] < 3 < logged(tmp_path, "model/depth")[1] == 77
-    module = depthjax.load(tmp_path, model_class=Unusual).module
-    assert (module.extra, module.activation, module.cap) == ((3,), nn.relu, 80)
+    model = depthjax.load(tmp_path, model_class=Unusual)
+    assert (model.module.extra, model.module.activation, model.module.cap) == ((3,), nn.relu, 80)
+    # Its dict and its array cannot be hashed.
+    higher = dataclasses.replace(model, module=model.module.clone(levels={"base": [30]}))
+    image, camera = scene().image, scene().camera
+    np.testing.assert_allclose(higher.predict(image, 60.0) - model.predict(image, 60.0), 20, rtol=1e-5)
+    np.testing.assert_allclose(higher.predict_on_device(image[None], 60.0)[0], higher.predict(image, 60.0), rtol=1e-5)
+    assert depthjax.inference.internals.extras(model, image, camera) == {}
+    assert serving.network(model.module) is serving.network(model.module)
 
 
 def test_the_temporal_model_evaluates_but_does_not_predict(tmp_path):

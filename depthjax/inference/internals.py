@@ -1,6 +1,5 @@
 """Pictures of what a model does inside. Each is drawn if the model's extras have what it needs."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from depthjax import pictures
 from depthjax.errors import InputError
 from depthjax.inference.model import DepthModel
 from depthjax.inference.serving import apply
+from depthjax.models.caching import per_module
 from depthjax.ops import Camera
 from depthjax.ops.attention import attention_weights
 from depthjax.resizing import at_width, resize_image
@@ -21,7 +21,7 @@ from depthjax.views import View
 _WIDTH = 480
 
 
-@functools.lru_cache(4)
+@per_module
 def _compiled(module: nn.Module) -> Callable[..., Any]:
     return jax.jit(lambda *arguments: apply(module, *arguments).extras)
 

@@ -1,6 +1,5 @@
 """The compiled network, and weights prepared for it once instead of at every call."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax.typing import ArrayLike
 from depthjax.framing import Framing
 from depthjax.models import DepthOutput, registry
 from depthjax.models.backbones.resnet import NORM_EPSILON, NORMS
+from depthjax.models.caching import per_module
 from depthjax.ops import Camera
 from depthjax.ops.devices import final_program
 from depthjax.resizing import resize_bilinear, resize_on_device
@@ -57,7 +57,7 @@ def apply_framed(
     return jax.tree.map(lambda x: resize_bilinear(x[:, *place.window], (height, width)), _maps(output, uncertainty))
 
 
-@functools.lru_cache(16)
+@per_module
 def framed_network(module: nn.Module, framing: Framing, *, uncertainty: bool = False) -> Callable[..., Maps]:
     """`apply_framed`, compiled for each shape, from `served` weights, images and focal lengths."""
 
@@ -68,7 +68,7 @@ def framed_network(module: nn.Module, framing: Framing, *, uncertainty: bool = F
     return tuned(jax.jit(maps))
 
 
-@functools.lru_cache(16)
+@per_module
 def network(module: nn.Module, *, uncertainty: bool = False) -> Callable[..., Maps]:
     """Depth, and its uncertainty if asked for, from `served` weights and `apply`'s other arguments.
 

@@ -48,7 +48,7 @@ class _Trainer:
 
     def __init__(self, plan: Plan, directory: epath.Path, start: int, stack: contextlib.ExitStack) -> None:
         self.plan, self.config, self.start = plan, plan.config, start
-        self.devices = placement(plan.config.parallel)
+        self.devices, self.module = placement(plan.config.parallel), plan.module()
         self.logbook: Logbook | None = None
         self.saver: Saver | None = None
         self.skipped = 0
@@ -78,7 +78,7 @@ class _Trainer:
 
     def validate(self, step: int, variables: Any) -> float | None:
         """Logs scores and pictures, and returns abs_rel."""
-        model = DepthModel(self.plan.module(), jax.device_put(variables), self.plan.description)
+        model = DepthModel(self.module, jax.device_put(variables), self.plan.description)
         scores = validation.validate(model, self.plan.parts, self.config.validation)
         if self.logbook and scores:
             self.logbook.scalars(step, {f"validation/{name}": value for name, value in scores.items()})

@@ -12,11 +12,13 @@ import optax
 from flax import serialization, traverse_util
 from ml_collections import ConfigDict
 
+from depthjax import runtime
 from depthjax.data.examples import IDENTITY
 from depthjax.errors import InputError
 from depthjax.models import registry
 from depthjax.models.backbones import backbone_in
 from depthjax.models.backbones.pretrained import with_backbone_weights
+from depthjax.models.caching import per_module
 from depthjax.models.interface import check_output
 from depthjax.ops import Camera
 from depthjax.storage import weights
@@ -74,11 +76,13 @@ def descend(params: Any, direction: Any, rate: jax.Array, settings: ConfigDict) 
     return optax.tree.add_scale(params, -rate, scaled)
 
 
-def initialiser(module: nn.Module, config: ConfigDict) -> Callable[[Any], dict[str, Any]]:
-    """A function that makes random variables from a seed."""
+@per_module
+def _initialiser(module: nn.Module, size: tuple[int, int]) -> Callable[[Any], dict[str, Any]]:
+    """A function that makes random variables from a seed. One trace gives both their shapes and their values."""
 
+    @jax.jit
     def initialise(seed: Any) -> dict[str, Any]:
-        image = jnp.zeros((1, *config.data.image_size, 3))
+        image = jnp.zeros((1, *size, 3))
         row = Camera.centred(1.0 * image.shape[2], *image.shape[1:3]), View(image[0], IDENTITY)
         camera, view = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
         # XLA's own generator compiles several times faster than threefry, once for each of hundreds of arrays.
@@ -106,7 +110,7 @@ def _fitted(template: dict[str, Any], stored: dict[str, Any], origin: object) ->
 
 def abstract_state(module: nn.Module, config: ConfigDict) -> State:
     """The state's shapes and types."""
-    variables = jax.eval_shape(initialiser(module, config), config.seed)
+    variables = jax.eval_shape(_initialiser(module, tuple(config.data.image_size)), np.int32(config.seed))
     moments = jax.eval_shape(optimizer(config.optimizer).init, variables["params"])
     return State(jax.ShapeDtypeStruct((), np.int32), variables, moments)
 
@@ -131,10 +135,11 @@ def first_state(module: nn.Module, config: ConfigDict, template: State) -> State
     if not config.init_from:
 
         def the_rest(seed: Any) -> Any:
-            drawn = initialiser(module, config)(seed)
+            drawn = _initialiser(module, tuple(config.data.image_size))(seed)
             return jax.tree.map(lambda old, new: None if isinstance(old, np.ndarray) else new, given, drawn)
 
-        rest = jax.device_get(jax.jit(the_rest)(config.seed))
+        # Compiling hundreds of random draws takes several times as long for a GPU.
+        rest = jax.device_get(jax.jit(the_rest)(jax.device_put(np.int32(config.seed), runtime.host_device())))
         variables = jax.tree.map(lambda old, new: old if new is None else new, given, rest)
     return zeros(template).replace(variables=variables)  # Adam starts from zeros.
 
