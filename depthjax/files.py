@@ -1,6 +1,7 @@
 """Finding, reading and writing files in the same way everywhere."""
 
 import contextlib
+import hashlib
 import json
 import os
 import unicodedata
@@ -158,3 +159,9 @@ def require_version(path: PathLike, found: object, newest: int) -> None:
     """Refuses a stored format that this release does not know."""
     if found not in range(1, newest + 1):
         raise InputError(f"{path}: has format version {found}, and this depthjax reads up to {newest}; upgrade it")
+
+
+def digest(path: Path) -> str:
+    """A file's SHA-256."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -11,8 +11,7 @@ import numpy as np
 import depthjax
 from depthjax import files
 from depthjax.data import Example, load_example, open_dataset
-from depthjax.data.splits import named_split
-from depthjax.evaluation.api import held_out_of
+from depthjax.evaluation.api import split_for
 from depthjax.evaluation.evaluator import Predictor
 from depthjax.training.plan import environment
 
@@ -70,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     runs = collections.defaultdict(list)
     for label, run in (pair.split("=", 1) for pair in args.models):
         model = depthjax.load(run)
-        frames = named_split(dataset, args.split, held_out_of(model, dataset)).frames
+        frames = split_for(model, dataset, args.split).frames
         runs[label].append(errors(model, (load_example(frame, truth) for frame in frames if truth in frame.truths)))
         print(run, {name: round(value, 3) for name, value in runs[label][-1].items()}, flush=True)
     files.write_json(args.out / "horizon.json", {"environment": environment(), "split": args.split, "runs": runs})

@@ -210,6 +210,36 @@ def test_validation_takes_whole_scenes_or_else_the_last_tenth():
     assert splits.hold_out(frames_of("abc"))[1] == []
 
 
+def test_frames_without_a_scene_fill_the_tenth_and_leave_the_scenes_whole():
+    held = lambda scenes, *rule: [frame.name for frame in splits.hold_out(frames_of(scenes), *rule)[1]]
+    scenes = [f"s{i % 10}" for i in range(39)] + [""]
+    assert len({scenes[int(name)] for name in held(scenes)}) == 1
+    assert len(held(scenes)) == 4
+    assert held(scenes, 1) == ["036", "037", "038", "039"]
+    assert held(["park"] + [""] * 29) == ["000", "028", "029"]
+    assert held([""] * 10 + ["park"] * 20) == ["007", "008", "009"]
+
+
+def test_validation_has_truth_when_only_some_frames_do():
+    def held(scenes, labelled):
+        frames = [f if i in labelled else dataclasses.replace(f, truths={}) for i, f in enumerate(frames_of(scenes))]
+        return [int(frame.name) for frame in splits.hold_out(frames)[1]]
+
+    assert held([""] * 30, range(26)) == [24, 25]
+    assert held([""] * 30, ()) == [27, 28, 29]
+    scenes = [f"s{i // 4}" for i in range(100)]
+    labelled = {i for i in range(0, 100, 2) if i not in held(scenes, range(100))}
+    chosen = held(scenes, labelled)
+    assert len(labelled & set(chosen)) == 4
+    assert collections.Counter(scenes[i] for i in chosen).most_common()[-1][1] == 4
+
+
+def test_a_limit_in_metres_leaves_truth_of_unknown_scale_alone():
+    kept = lambda metric: to_row(dataclasses.replace(scene(), metric=metric), FRAMING, 9, with_view=False).depth
+    assert 0 < kept(True).max() <= 9
+    assert_array_equal(kept(False), to_row(scene(), FRAMING, with_view=False).depth)
+
+
 def test_seeded_subsets_are_fixed_and_nested():
     names = lambda split: [f.name for f in splits.named_split(open_dataset("synthetic:train=50"), split).frames]
     assert names("train:3") == ["train_000031", "train_000038", "train_000040"]

@@ -16,6 +16,7 @@ from depthjax.evaluation.api import plan
 from depthjax.evaluation.breakdown import near_edges
 from depthjax.evaluation.metrics import NAMES
 from depthjax.evaluation.results import FrameScore, bootstrap_interval
+from depthjax.inference import predict_files
 from depthjax.training.corpus import open_parts
 from tests.helpers import SCENES, micro, save_image, scene, write_folder
 
@@ -285,3 +286,52 @@ def test_the_report_in_a_browser(cli, runs, tmp_path):
         [browser, *flags, (tmp_path / "look.html").as_uri()], capture_output=True, text=True, timeout=120
     )
     assert "[12,true,null,true]" in shown.stdout
+
+
+def test_scores_on_truth_of_unknown_scale_do_not_depend_on_that_scale(model, tmp_path):
+    first, *others = (
+        evaluate(model, write_folder(tmp_path / str(scale), 2, scale=scale, metric=False), median_scaling=True)
+        for scale in (256, 1, 1e7)
+    )
+    for other in others:
+        assert len(other.frames) == 2
+        for name in ("abs_rel", "silog", "delta1"):
+            assert other.metrics[name] == pytest.approx(first.metrics[name], rel=1e-4)
+    assert first.conditions["range"] == "0.001 to 80 m, if the scale is known"
+
+
+def test_frames_that_only_share_their_names_are_not_compared(model):
+    ours, theirs = (evaluate(model, source) for source in (SCENES, f"{SCENES},seed=1"))
+    assert compare(ours, ours)["abs_rel"]["difference"] == 0
+    with pytest.raises(InputError, match="have other truth in each"):
+        compare(ours, theirs)
+    stored_without = dataclasses.replace(ours, frames=[dataclasses.replace(f, mean_truth=None) for f in ours.frames])
+    assert compare(stored_without, ours)["abs_rel"]["difference"] == 0
+
+
+def test_all_splits_together_keep_frames_of_one_name_apart(model, tmp_path):
+    source = write_folder(tmp_path, 1, splits=("test",))
+    write_folder(tmp_path, 2, splits=("train",), source=f"{SCENES},seed=1")
+    scores = {frame.name: frame.metrics for frame in evaluate(model, source, split="all").frames}
+    assert list(scores) == ["test/f00", "train/f00", "f01"]
+    assert scores["test/f00"] == evaluate(model, source).metrics != scores["train/f00"]
+
+
+def test_predictions_are_scored_in_the_units_that_predict_recorded(model, tmp_path):
+    example = scene()
+    photo = save_image(tmp_path / "a.png", example.image)
+    save_image(tmp_path / "mm/a.png", np.round(example.depth.clip(0, 60) * 1000).astype(np.uint16))
+
+    def abs_rel(model, kind, **options):
+        predict_files(model, photo, tmp_path / kind, formats=kind)
+        return evaluate(tmp_path / kind, truth=tmp_path / "mm", depth_scale=1000, **options).metrics["abs_rel"]
+
+    assert abs_rel(model, "png") == pytest.approx(abs_rel(model, "npy"), abs=1e-3)
+    relative = dataclasses.replace(model, description=dataclasses.replace(model.description, metric=False))
+    for kind in ("png", "npy"):
+        with pytest.raises(InputError, match=rf"a\.{kind}: comes from a model trained on depth of unknown scale"):
+            abs_rel(relative, kind)
+    assert abs_rel(relative, "npy", median_scaling=True) == abs_rel(model, "npy", median_scaling=True)
+    predict_files(relative, photo, tmp_path / "npy", formats="npy")
+    np.save(tmp_path / "npy/a.npy", example.depth.clip(0, 60))  # The user has given it metres since.
+    assert evaluate(tmp_path / "npy", truth=tmp_path / "mm", depth_scale=1000).metrics["abs_rel"] < 1e-3

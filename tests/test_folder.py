@@ -250,3 +250,14 @@ def test_a_name_that_is_not_utf8_is_prepared(tmp_path):
     (frame,) = builder.prepare(open_dataset(source), tmp_path / "out").split("train").frames
     assert frame.name == name
     assert_array_equal(frame.image.load(), load_all(source)[0].image)
+
+
+def test_resized_copies_cannot_share_a_camera_whatever_shape_the_first_image_has(tmp_path):
+    (tmp_path / "train").mkdir()
+    (tmp_path / "train/cameras.csv").write_text("name,fx,fy,cx,cy\n*,50,50,20,10\n")
+    for name, size in {"a": (40, 40), "b": (20, 60), "c": (21, 61)}.items():
+        save_image(tmp_path / f"train/left/{name}.png", np.zeros(size, np.uint8))
+    assert len(load_all(f"folder:{tmp_path}")) == 3
+    save_image(tmp_path / "train/left/d.png", np.zeros((40, 120), np.uint8))
+    with pytest.raises(InputError, match=r"d\.png: is 120x40 and b\.png is 60x20"):
+        load_all(f"folder:{tmp_path}")

@@ -276,3 +276,15 @@ def test_large_attention_never_holds_a_whole_matrix_even_for_gradients(stride):
     text = jax.jit(jax.grad(twice, (0, 1, 2))).lower(spec, pooled, pooled).as_text()
     largest = max(np.prod(np.int64(shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)xf32", text))
     assert largest <= 512 * pooled.shape[1]
+
+
+@pytest.mark.parametrize("shift", [0.0, 0.25, 3.5])
+def test_positions_stay_exact_when_shifts_are_bfloat16(shift):
+    features, weights = normal(1, 320, 2), np.ones((1, 320, 1), np.float32)
+
+    def results(dtype):
+        shifts = jnp.full(1, shift, dtype)
+        warped = ops.warp_rows(features, jnp.full((1, 320), shift, dtype))
+        return warped, ops.render_rows(features, weights, shifts), ops.correlation_volume(features, features, shifts)
+
+    assert_trees_close(results(jnp.bfloat16), results(jnp.float32))

@@ -388,3 +388,17 @@ def test_preparing_weights_once_changes_no_prediction(runs, name):
     on_device = framed(for_gpu, example.image[None], np.float32([example.camera.fx]))[0][0]
     assert_allclose(on_device, half.predict(example.image, example.camera.fx), rtol=0.02)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(half.variables)} == {"float32"}
+
+
+def test_one_lazy_pillow_image_can_be_given_several_times(model, tmp_path):
+    path = save_image(tmp_path / "a.png", np.tile(IMAGE, (8, 8, 1)))
+    for _ in range(3):
+        with Image.open(path) as image:
+            assert_array_equal(model.predict([image] * 4, 700), [model.predict(path, 700)] * 4)
+
+
+def test_a_photo_that_lost_its_recorded_size_gives_metres_only_if_it_cannot_have_shrunk(model, tmp_path):
+    exif = with_exif(FocalLength=24.0, FocalPlaneXResolution=4.0, FocalPlaneResolutionUnit=4)  # 36 mm has 144 pixels.
+    assert_array_equal(model.predict(save_image(tmp_path / "a.png", IMAGE, exif=exif)), model.predict(IMAGE, 96))
+    with pytest.raises(InputError, match=r"b\.png: has lost the size that its camera recorded"):
+        model.predict(save_image(tmp_path / "b.png", IMAGE[::2, ::2], exif=exif))

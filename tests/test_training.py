@@ -20,9 +20,10 @@ import safetensors.numpy
 import depthjax
 from depthjax import InputError, config, files, runtime
 from depthjax.data.readers import synthetic
+from depthjax.evaluation.api import plan as evaluation_plan
 from depthjax.inference import serving
-from depthjax.models import DepthOutput
-from depthjax.storage import checkpoints
+from depthjax.models import DepthOutput, registry
+from depthjax.storage import checkpoints, weights
 from depthjax.training import loop, train
 from depthjax.training.placement import JitPlacement
 from depthjax.training.plan import Plan
@@ -369,6 +370,54 @@ def test_fine_tuning_starts_from_a_run_or_a_file_and_keeps_its_units(cli, runs, 
     )
 
 
+def test_fine_tuning_widens_the_depth_range_only_where_the_data_passes_it(runs):
+    def settled(changes):
+        settings = micro("PMPNet", {"init_from": str(runs("PMPNet")), **changes})
+        return depthjax.training.cost.plan_for(settings, 4).description
+
+    earlier = depthjax.load(runs("PMPNet")).module
+    assert settled({}).model["depth_range"] == earlier.depth_range
+    smaller = settled({"data.image_size": (16, 48)})
+    near, far = smaller.model["depth_range"]
+    assert near == earlier.depth_range[0]
+    metres = smaller.focal_px / earlier.canonical_focal
+    assert far * metres > smaller.depth_range[1] > earlier.depth_range[1] * metres
+
+
+def test_fine_tuning_adds_or_drops_the_uncertainty(runs, tmp_path):
+    def start(source, changes):
+        settings = micro("PMPNet", {"init_from": str(source), "model.uncertainty": True, **changes})
+        plan = depthjax.training.cost.plan_for(settings, 4)
+        variables = depthjax.training.startup.starting_state(plan, files.location(tmp_path / "w")).variables
+        (tmp_path / "m.safetensors").write_bytes(weights.to_safetensors(plan.description, variables))
+        return variables
+
+    plain, with_head = saved(runs("PMPNet"))["variables"], start(runs("PMPNet"), {})
+    assert_trees_close(start(tmp_path / "m.safetensors", {"seed": 1}), with_head)
+    assert any(leaf.any() for leaf in jax.tree.leaves(with_head["params"].pop("error_head")))
+    assert_trees_close(with_head, plain)
+    assert_trees_close(start(tmp_path / "m.safetensors", {"data.truth_type": "none", "loss.photometric": 1.0}), plain)
+
+
+def test_a_run_keeps_the_rule_by_which_it_held_frames_out(tmp_path, monkeypatch):
+    source = write_folder(tmp_path / "d", 10, splits=("train",))
+    table = tmp_path / "d/train/cameras.csv"
+    header, row = table.read_text().split()
+    table.write_text(f"{header},scene\n{row},\n{row.replace('*', 'f00')},park\n")
+    settings = lambda steps: micro(changes={"data.sources": (source,), "num_steps": steps})
+    load = lambda run: depthjax.load(run, model_class=SMALL_NET)
+    held = lambda run: [case.name for case in evaluation_plan(load(run), source, split="validation").cases]
+    with monkeypatch.context() as patch:
+        patch.setattr(depthjax.training.startup, "HOLD_OUT_RULE", 1)
+        train(settings(1), tmp_path / "old")
+    stored = files.read_json(tmp_path / "old/run.json")
+    del stored["hold_out_rule"]
+    files.write_json(tmp_path / "old/run.json", stored)
+    for run, frame in (("old", "f09"), ("new", "f00")):
+        assert train(settings(2), tmp_path / run) == 2
+        assert held(tmp_path / run) == [frame]
+
+
 def test_a_resumed_run_keeps_the_record_of_where_it_started(cli, copy):
     settings = micro(changes=EVERY_TWO | {"num_steps": 7, "init_from": "other"})
     assert "to start from other, use a new --workdir" in cli(*as_arguments(settings), "--workdir", copy)
@@ -444,6 +493,8 @@ def test_a_users_module_may_have_any_fields_and_a_wrong_output_is_explained(tmp_
     assert logged(tmp_path, "depth")[1] < 3 < logged(tmp_path, "model/depth")[1] == 77
     model = depthjax.load(tmp_path, model_class=Unusual)
     assert (model.module.extra, model.module.activation, model.module.cap) == ((3,), nn.relu, 80)
+    given = registry.build(Unusual, {"gains": [1.0, 2.0, 3.0]}, dtype=jnp.float32)
+    np.testing.assert_array_equal(2 * given.gains, [2, 4, 6])
     # Its dict and its array cannot be hashed.
     higher = dataclasses.replace(model, module=model.module.clone(levels={"base": [30]}))
     image, camera = scene().image, scene().camera

@@ -39,12 +39,12 @@ class Batch(NamedTuple):
 def to_row(example: Example, framing: Framing, max_depth: float = 0, *, with_view: bool) -> Batch:
     """One row of a batch. All rows have the same shapes and types, whatever the example lacks.
 
-    Truth beyond `max_depth` is dropped, unless that is 0.
+    Truth beyond `max_depth` is dropped, unless that is 0 or the truth's scale is unknown.
     """
     place = framing.for_training(example.image.shape[:2], example.camera)
     image = place.image(example.image)
     truth = np.zeros(place.size, np.float32) if example.depth is None else resize_truth(example.depth, place.size)
-    truth = truth * (truth <= max_depth) if max_depth else truth
+    truth = truth * (truth <= max_depth) if max_depth and example.metric else truth
     view = None
     if with_view:
         found = example.view

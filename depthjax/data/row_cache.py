@@ -21,7 +21,7 @@ from depthjax.data.batches import Batch, TrainingSet
 from depthjax.data.frames import Dataset
 
 log = logging.getLogger(__name__)
-_VERSION = 1
+_VERSION = 2
 _NAME, _SPLIT = "rows", "train"
 
 

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from depthjax import files
-from depthjax.data import Dataset, open_dataset
+from depthjax.data import Dataset, Split, open_dataset
 from depthjax.data.splits import named_split
 from depthjax.errors import InputError
 from depthjax.evaluation import evaluator, protocols
@@ -13,15 +13,14 @@ from depthjax.evaluation.results import Result
 from depthjax.storage.description import Description
 
 
-def held_out_of(model: object, dataset: Dataset) -> str | None:
-    """The split of `dataset` from which a model's run took its validation frames, or None if it took none."""
-    if not isinstance(description := getattr(model, "description", None), Description):
-        return "train"
-    data = description.config["data"]
-    kinds = {source.partition(":")[0] for source in data.get("sources", [dataset.name])}  # An export keeps none.
-    if dataset.name not in kinds or data["split"].partition(":")[0] not in dataset.splits:
-        return "train"
-    return data["split"] if data["validation"] else None
+def split_for(model: object, dataset: Dataset, name: str) -> Split:
+    """`named_split`, in which `validation` is what the model's run held out, if it trained on such a dataset."""
+    if isinstance(description := getattr(model, "description", None), Description):
+        data = description.config["data"]
+        kinds = {source.partition(":")[0] for source in data.get("sources", [dataset.name])}  # An export keeps none.
+        if dataset.name in kinds and data["split"].partition(":")[0] in dataset.splits:
+            return named_split(dataset, name, data["split"] if data["validation"] else None, description.hold_out_rule)
+    return named_split(dataset, name)
 
 
 def plan(
@@ -58,7 +57,7 @@ def plan(
     if data is None or truth is not None:
         raise InputError("a model is scored on --data, and saved predictions on either --data or --truth")
     dataset, split = open_dataset(data, split_dir), split or chosen.split
-    frames = named_split(dataset, split, held_out_of(model, dataset))
+    frames = split_for(model, dataset, split)
     kind = evaluator.choose_truth(dataset, chosen, truth_type)
     if isinstance(model, str | os.PathLike):
         evaluation = evaluator.of_files(model, (dataset, frames, kind), chosen, depth_scale)

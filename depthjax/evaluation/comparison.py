@@ -1,10 +1,18 @@
 """A paired comparison of two results on the same frames."""
 
+import collections
+import math
+
 import numpy as np
 
 from depthjax.errors import InputError, abridge
 from depthjax.evaluation.metrics import NAMES
-from depthjax.evaluation.results import Result, bootstrap_interval, metric_table
+from depthjax.evaluation.results import FrameScore, Result, bootstrap_interval, metric_table
+
+
+def _other_truth(a: FrameScore, b: FrameScore) -> bool:
+    # The tolerance lets one truth pass in two encodings.
+    return bool(a.mean_truth and b.mean_truth and not math.isclose(a.mean_truth, b.mean_truth, rel_tol=1e-3))
 
 
 def compare(first: Result, second: Result) -> dict[str, dict[str, float]]:
@@ -16,8 +24,11 @@ def compare(first: Result, second: Result) -> dict[str, dict[str, float]]:
     if differing := [f"{key} ({ours[key]} against {theirs.get(key)})" for key in ours if ours[key] != theirs.get(key)]:
         raise InputError(f"the results are not comparable: they differ in {'; '.join(differing)}")
     a, b = (sorted(result.frames, key=lambda frame: frame.name) for result in (first, second))
-    if unpaired := sorted({frame.name for frame in a} ^ {frame.name for frame in b}):
+    names_a, names_b = (collections.Counter(frame.name for frame in frames) for frames in (a, b))
+    if unpaired := sorted((names_a - names_b) + (names_b - names_a)):
         raise InputError(f"the results are not on the same frames: only one has {abridge(unpaired)}")
+    if other := [one.name for one, two in zip(a, b, strict=True) if _other_truth(one, two)]:
+        raise InputError(f"the results are not on the same frames: {abridge(other)} have other truth in each")
     if len(a) < 2:
         raise InputError("a comparison needs at least two frames")
     before, after = metric_table(a), metric_table(b)

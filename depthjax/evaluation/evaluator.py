@@ -1,6 +1,5 @@
 """The evaluator. It scores each frame once, on its own, from a function that gives its prediction."""
 
-import collections
 import dataclasses
 import functools
 import typing
@@ -15,7 +14,7 @@ from depthjax import files, images
 from depthjax.data import Dataset, Frame, Split, load_example
 from depthjax.data.frames import Asset
 from depthjax.errors import InputError, about, abridge
-from depthjax.evaluation import breakdown, protocols, sparsification
+from depthjax.evaluation import breakdown, protocols, saved_files, sparsification
 from depthjax.evaluation.metrics import depth_metrics
 from depthjax.evaluation.protocols import Protocol
 from depthjax.evaluation.results import FrameScore, Result
@@ -96,6 +95,7 @@ def final_prediction(pair: Pair, protocol: Protocol, valid: np.ndarray) -> np.nd
 def _score_case(case: Case, protocol: Protocol) -> FrameScore | None:
     if (pair := case.load()) is None:
         return None
+    protocol = protocol.for_truth(metric=case.metric)
     with about(case.name):
         if not (valid := protocol.valid(pair.truth)).any():
             return None
@@ -105,7 +105,7 @@ def _score_case(case: Case, protocol: Protocol) -> FrameScore | None:
     curves = None
     if pair.uncertainty is not None:
         curves = sparsification.curves(np.abs(prediction / pair.truth[valid] - 1), pair.uncertainty[valid])
-    return FrameScore(case.name, case.scene, metrics, parts, curves)
+    return FrameScore(case.name, case.scene, metrics, parts, curves, float(pair.truth[valid].mean(dtype=float)))
 
 
 def score(prediction: ArrayLike, truth: ArrayLike, protocol: str | Protocol = "kitti_newcrfs") -> dict[str, float]:
@@ -179,14 +179,16 @@ def of_model(model: Predictor, dataset: Dataset, split: Split, protocol: Protoco
     cases = [
         Case(f.name, f.scene, functools.partial(_model_pair, model, f, truth_type, protocol), f.metric) for f in frames
     ]
-    conditions = {"truth": dataset.truth_types[truth_type], **protocol.statement()}
+    conditions = {"truth": dataset.truth_types[truth_type], **protocol.statement(metric=all(c.metric for c in cases))}
     return Evaluation(cases, protocol, dataset.name, conditions, split.missing + len(split.frames) - len(frames))
 
 
 def _file_pair(path: Path | None, scale: float | None, truth: Asset | None, protocol: Protocol) -> Pair | None:
     if path is None or truth is None:
         return None
-    prediction, depth = images.read_depth_values(path, scale, bits=(16,)), truth.load()
+    if not protocol.scaling and saved_files.is_relative(path):
+        raise InputError(f"{path}: comes from a model trained on depth of unknown scale; add --median-scaling")
+    prediction, depth = saved_files.read_prediction(path, scale), truth.load()
     with about(path):
         return _saved_pair(prediction, depth, protocol)
 
@@ -200,16 +202,16 @@ def of_files(
     """The evaluation of saved predictions, paired by name with a directory of truth or a dataset's frames."""
     if scale is not None and not 0 < scale < np.inf:
         raise InputError(f"the depth scale is {scale}; it should be above zero")
-    saved = _depth_files(predictions, prefer_npy=True)
+    saved = saved_files.depth_files(predictions, prefer_npy=True)
     known: dict[str, tuple[Asset | None, str, bool]]
     if isinstance(truth, tuple):
         dataset, split, truth_type = truth
         known = {frame.name: (frame.truths.get(truth_type), frame.scene, frame.metric) for frame in split.frames}
-        if twice := [name for name, count in collections.Counter(f.name for f in split.frames).items() if count > 1]:
+        if twice := list(dict.fromkeys(name.partition("/")[2] for name in known if "/" in name)):
             raise InputError(f"{dataset.source}: several splits have {abridge(twice)}; score one split at a time")
         data, kind, missing = dataset.name, dataset.truth_types[truth_type], split.missing
     else:
-        known = {stem: (Asset.depth(path, scale), "", True) for stem, path in _depth_files(truth).items()}
+        known = {stem: (Asset.depth(path, scale), "", True) for stem, path in saved_files.depth_files(truth).items()}
         data, kind, missing = str(truth), "the files as supplied", 0
     if strays := [str(path) for stem, path in saved.items() if stem not in known]:
         where = f"this split of {data}" if isinstance(truth, tuple) else data
@@ -220,21 +222,7 @@ def of_files(
         Case(stem, scene, functools.partial(_file_pair, saved.get(stem), scale, asset, protocol), metric)
         for stem, (asset, scene, metric) in known.items()
     ]
-    conditions = {"truth": kind, **protocol.statement()}
+    conditions = {"truth": kind, **protocol.statement(metric=all(case.metric for case in cases))}
     if protocol.flip:
         conditions["flip"] = "none here; the protocol's blend is up to whoever saved the predictions"
     return Evaluation(cases, protocol, data, conditions, missing)
-
-
-def _depth_files(directory: files.PathLike, *, prefer_npy: bool = False) -> dict[str, Path]:
-    """With `prefer_npy`, a PNG beside a `.npy` of its name is taken for a rounded copy, as `predict` writes them."""
-    folder = files.existing_directory(directory)
-    if prefer_npy:
-        found = files.files_by_stem(folder, (".png",)) | files.files_by_stem(folder, (".npy",))
-        beside = {stem + files.UNCERTAINTY_ENDING for stem in found}
-        found = {stem: path for stem, path in found.items() if path.name not in beside}
-    else:
-        found = files.files_by_stem(folder, images.DEPTH_SUFFIXES)
-    if not found:
-        raise InputError(f"{directory}: has no .npy or .png files")
-    return found

@@ -74,6 +74,10 @@ class Protocol:
         """This protocol, with each prediction scaled to its truth if it is not already."""
         return dataclasses.replace(self, scaling=self.scaling or "ratio of medians")
 
+    def for_truth(self, *, metric: bool) -> "Protocol":
+        """This protocol for one frame. A range in metres means nothing to truth of unknown scale."""
+        return self if metric else dataclasses.replace(self, min_depth=0.0, max_depth=math.inf)
+
     def window(self, size: Size) -> Window:
         """The scored part of a truth map."""
         needed = {"nyu": (480, 640), "make3d": MAKE3D_GRID}.get(self.region, size)
@@ -137,11 +141,11 @@ class Protocol:
             return float(np.quantile(truth * _inverse(prediction), 0.5, method="lower"))
         return float(np.median(truth) / np.median(prediction))
 
-    def statement(self) -> dict[str, str]:
-        """The protocol in words."""
+    def statement(self, *, metric: bool = True) -> dict[str, str]:
+        """The protocol in words, for frames whose truth is all `metric`, or not."""
         return {
             "crop": _REGIONS[self.region],
-            "range": f"{self.min_depth:g} to {self.max_depth:g} m",
+            "range": f"{self.min_depth:g} to {self.max_depth:g} m" + ("" if metric else ", if the scale is known"),
             "resize": _RESIZING[self.resize],
             "scaling": f"per image, {self.scaling}" if self.scaling else "none",
             "flip": f"ramp blend of {self.flip}" if self.flip else "none",

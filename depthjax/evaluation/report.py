@@ -81,8 +81,9 @@ def _frame(evaluation: Evaluation, rank: str, frame: FrameScore) -> str:
     case = next(case for case in evaluation.cases if case.name == frame.name)
     pair = case.load()
     assert pair is not None
-    valid = evaluation.protocol.valid(pair.truth)
-    prediction, truth = final_prediction(pair, evaluation.protocol, valid), np.where(valid, pair.truth, 0)
+    protocol = evaluation.protocol.for_truth(metric=case.metric)
+    valid = protocol.valid(pair.truth)
+    prediction, truth = final_prediction(pair, protocol, valid), np.where(valid, pair.truth, 0)
     shape = pair.truth.shape if pair.image is None else pair.image.shape
     size = at_width(shape, _PICTURE_WIDTH)
     # Offset by one, since 0 stands for "not scored".

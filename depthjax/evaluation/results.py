@@ -25,6 +25,7 @@ class FrameScore:
     metrics: dict[str, float]
     parts: dict[str, float]  # abs_rel by distance and near edges
     sparsification: Curves | None = None  # if the model has an uncertainty
+    mean_truth: float | None = None  # of the scored pixels; it tells frames that share a name apart
 
 
 def bootstrap_interval(values: np.ndarray, scenes: Sequence[str]) -> tuple[np.ndarray | None, str]:

@@ -12,7 +12,9 @@ from depthjax.resizing import Size
 
 FOV_RANGE_DEG = (2.0, 140.0)  # Across the longer side. Wider lenses are not pinholes; longer ones are telescopes.
 _FILM_DIAGONAL_MM = math.hypot(36, 24)
+_FULL_FRAME_MM = 35.0  # A sensor's longer side, at least.
 _SAME_SHAPE = 0.02  # Raw converters trim a few rows and columns.
+_SIDES = ExifTags.Base.ExifImageWidth, ExifTags.Base.ExifImageHeight
 _MM_PER_UNIT = {2: 25.4, 3: 10.0, 4: 1.0}  # EXIF's FocalPlaneResolutionUnit.
 
 
@@ -45,7 +47,7 @@ def _positive(value: object) -> float | None:
 
 def _recorded_size(tags: dict[int, Any], size: tuple[int, int]) -> tuple[float, float]:
     """The width and height that the camera wrote. If it left one out, the shape is that of the file's `size`."""
-    width, height = (_positive(tags.get(tag)) for tag in (ExifTags.Base.ExifImageWidth, ExifTags.Base.ExifImageHeight))
+    width, height = (_positive(tags.get(side)) for side in _SIDES)
     if width and height:
         return width, height
     ratio = (width or height or max(size)) / max(size)
@@ -68,18 +70,19 @@ def exif_focal(image: Image.Image) -> Focal | None:
     unit = _MM_PER_UNIT.get(tags.get(tag.FocalPlaneResolutionUnit, 2))
     recorded = _recorded_size(tags, image.size)
     factor, certain = _resizing(recorded, image.size)
+    doubt = "" if certain else f"was cropped from {recorded[0]:g}x{recorded[1]:g} to {image.width}x{image.height} and"
     if equivalent := _positive(tags.get(tag.FocalLengthIn35mmFilm)):
         pixels = factor * equivalent / _FILM_DIAGONAL_MM * math.hypot(*recorded)
     elif millimetres and density and unit:
         pixels = factor * millimetres * density / unit
+        # Some editors drop the recorded size. Shrinking implies a smaller sensor, so a full frame has not shrunk.
+        if not any(_positive(tags.get(side)) for side in _SIDES) and max(image.size) / density * unit < _FULL_FRAME_MM:
+            doubt = "has lost the size that its camera recorded, and was"
     else:
         return None
-    doubt = (
-        f"was cropped from {recorded[0]:g}x{recorded[1]:g} to {image.width}x{image.height} and perhaps resized, so "
-        "EXIF does not give its focal length"
-    )
+    doubt = doubt and f"{doubt} perhaps resized, so EXIF does not give its focal length"
     shortest, longest = _bounds(image.size)
-    return Focal(pixels, "exif", "" if certain else doubt) if shortest <= pixels <= longest else None
+    return Focal(pixels, "exif", doubt) if shortest <= pixels <= longest else None
 
 
 def choose_focal(

@@ -28,6 +28,7 @@ from depthjax.views import View
 
 _MOST_ITERATIONS = 64  # They are unrolled, so each adds to the time to compile.
 _PREPARING = threading.Lock()  # From Python 3.12, `cached_property` lets each thread prepare its own weights.
+_DECODING = [threading.Lock() for _ in range(31)]  # A Pillow image reads its file lazily, and is not thread-safe.
 ImageLike = np.ndarray | jax.Array | Image.Image | str | os.PathLike[str]
 Maps = tuple[np.ndarray, np.ndarray | None]  # depth, and its uncertainty
 
@@ -40,7 +41,8 @@ def decode(image: ImageLike) -> tuple[np.ndarray, Focal | None]:
     with images.explained("the image"):
         if isinstance(image, Image.Image):
             images.require_size("the image", image.height, image.width)
-            return images.upright_rgb(image), exif_focal(image)
+            with _DECODING[id(image) % len(_DECODING)]:
+                return images.upright_rgb(image), exif_focal(image)
         pixels = np.asarray(image)
         if (
             pixels.dtype not in (np.uint8, np.uint16)

@@ -4,7 +4,6 @@ Files are named relative to the output directory, so a video's frame is `<stem>.
 """
 
 import contextlib
-import hashlib
 import os
 import re
 import shutil
@@ -29,11 +28,6 @@ VIDEO_PREVIEW, VIDEO_FRAMES, RECORD = ".preview.mp4", ".frames", ".json"
 _FRAME_NUMBER = re.compile(r"(?<=/)\d{6,}(?=\.)")
 _SAME_PREDICTION_S = 60  # The longest that a record without digests precedes its outputs.
 Digests = dict[str, str]  # SHA-256, by name
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def entry_of(name: str) -> str:
@@ -79,11 +73,11 @@ class Record(NamedTuple):
         if entry_of(name) not in self.entries or not path.is_file():
             return None
         if self.digests is not None:
-            return found if (found := _digest(path)) == self.digests.get(name) else None
+            return found if (found := files.digest(path)) == self.digests.get(name) else None
         file, record, number = path.stat(), self.path.stat(), _FRAME_NUMBER.search(name)
         # Moving a file keeps its time of modification, and copying a directory renews every time of change.
         later = max(file.st_mtime - record.st_mtime, file.st_ctime - record.st_ctime) > _SAME_PREDICTION_S
-        return None if later or (number and int(number[0]) >= self.frames) else _digest(path)
+        return None if later or (number and int(number[0]) >= self.frames) else files.digest(path)
 
 
 @contextlib.contextmanager
@@ -98,7 +92,7 @@ def staging(out: Path) -> Iterator[Path]:
 
 
 def _digests(directory: Path, names: Sequence[str]) -> Digests:
-    return dict(zip(names, ordered_map(_digest, [directory / name for name in names]), strict=True))
+    return dict(zip(names, ordered_map(files.digest, [directory / name for name in names]), strict=True))
 
 
 def publish(staged: Path, stem: str, source: Path, facts: dict[str, Any], earlier: Digests) -> dict[str, Any]:

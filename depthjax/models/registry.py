@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import flax.linen as nn
+import jax
 import numpy as np
 
 from depthjax.errors import InputError
@@ -88,6 +89,9 @@ def build(cls: type[nn.Module], settings: Mapping[str, Any], *, dtype: Any, axis
     for key in [key for key, value in values.items() if value is None and default(fields[key]) is None]:
         if _class_default(fields[key]) is not dataclasses.MISSING:
             del values[key]
+    for key, value in values.items():
+        if isinstance(_class_default(fields[key]), np.ndarray | jax.Array):  # JSON has no arrays.
+            values[key] = np.asarray(value)
     return cls(
         **values, **{key: value for key, value in {"dtype": dtype, "axis_name": axis_name}.items() if key in fields}
     )

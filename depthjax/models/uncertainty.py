@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from depthjax.models.layers import Head
 from depthjax.resizing import resize_features
 
+HEAD = "error_head"  # The head's name among a model's parameters.
 _TYPICAL_ERROR = 0.1  # Where the head starts.
 _LOG_LIMIT = 5.0  # It stays within a factor of 150 of that.
 

@@ -139,7 +139,8 @@ def sample_rows(image: jax.Array, x: jax.Array, *, padding: Padding = "zeros") -
 
 def shift_matrices(shifts: jax.Array, width: int) -> jax.Array:
     """`[..., W, S, W]`: the hat weights that read column x + shifts[s] of any row, clamped to its edge."""
-    return interpolation_matrix(jnp.arange(width)[:, None] + shifts[..., None, :], width, padding="edge")
+    columns = jnp.arange(width, dtype=jnp.float32)
+    return interpolation_matrix(columns[:, None] + shifts[..., None, :], width, padding="edge")
 
 
 def sample_shifted(features: jax.Array, shifts: jax.Array) -> jax.Array:

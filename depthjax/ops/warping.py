@@ -33,7 +33,7 @@ def warp(
 
 def warp_rows(source: jax.Array, disparity: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`warp` for a rectified pair, with `disparity` = fx * baseline / depth `[..., H, W]` in pixels."""
-    x = jnp.arange(disparity.shape[-1]) - disparity
+    x = jnp.arange(disparity.shape[-1], dtype=jnp.float32) - disparity
     return sample_rows(source, x), within(x, source.shape[-2])
 
 

@@ -25,6 +25,7 @@ class Description:
     data_digest: str  # of the training frames' names
     environment: dict[str, Any]  # library versions and hardware
     data_means: dict[str, float] = dataclasses.field(default_factory=dict)  # tell other frames with the same names
+    hold_out_rule: int = 1  # of `data.splits`, by which the run chose its validation frames
 
     @property
     def unit(self) -> str:

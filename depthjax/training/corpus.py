@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from depthjax.data import Dataset, Example, Frame, Split, inspection, load_example, open_dataset
 from depthjax.data.batches import to_row
-from depthjax.data.splits import evenly, named_split, training_and_validation
+from depthjax.data.splits import HOLD_OUT_RULE, evenly, named_split, training_and_validation
 from depthjax.errors import InputError, abridge
 from depthjax.framing import Framing
 from depthjax.ops import Camera
@@ -35,13 +35,13 @@ class Part:
     validation: Sequence[Frame]
 
     @classmethod
-    def of(cls, dataset: Dataset, config: ConfigDict) -> "Part":
+    def of(cls, dataset: Dataset, config: ConfigDict, rule: int) -> "Part":
         """Holds out validation frames, and drops training frames that nothing would supervise."""
         data, stereo = config.data, config.loss.photometric > 0
         named = data.truth_type if len(dataset.truth_types) > 1 and data.truth_type != NO_TRUTH else None
         truth_type = dataset.truth_type(named)
         split = named_split(dataset, data.split)
-        frames, held = training_and_validation(dataset, data.split) if data.validation else (split.frames, [])
+        frames, held = training_and_validation(dataset, data.split, rule) if data.validation else (split.frames, [])
         if truth_type in ("scanner_x", "ray_length"):
             raise InputError(f"data.truth_type is {truth_type}, which is for scoring; models learn camera z")
         if data.truth_type == NO_TRUTH:
@@ -76,10 +76,10 @@ class Part:
             log.warning(f"{self.dataset.name}: {problem}")
 
 
-def open_parts(config: ConfigDict) -> list[Part]:
-    """Lists every source of a config."""
+def open_parts(config: ConfigDict, rule: int = HOLD_OUT_RULE) -> list[Part]:
+    """Lists every source of a config, and holds out validation frames by `rule`."""
     data = config.data
-    parts = [Part.of(open_dataset(spec, data.split_dir or None), config) for spec in data.sources]
+    parts = [Part.of(open_dataset(spec, data.split_dir or None), config, rule) for spec in data.sources]
     if {"kitti", "kitti_stereo"} <= {part.dataset.name for part in parts}:
         raise InputError("kitti_stereo has frames of kitti's test drives, so training on both would spoil the test")
     if data.truth_type not in ("", NO_TRUTH) and all(part.truth_type != data.truth_type for part in parts):
@@ -124,13 +124,14 @@ class Survey:
     metric: bool
     depth_range: tuple[float, float]
     unsupervised_top: float
-    canonical_range: tuple[float, float]  # `depth_range` for one common focal length, with a margin
+    canonical_span: tuple[float, float]  # `depth_range` for one common focal length
+    canonical_range: tuple[float, float]  # the same, with a margin
     baseline: float
     has_truth: bool
 
     @classmethod
-    def of(cls, parts: Sequence[Part], config: ConfigDict) -> "Survey":
-        """Decodes a few frames of each dataset."""
+    def of(cls, parts: Sequence[Part], config: ConfigDict, canonical_focal: float | None) -> "Survey":
+        """Decodes a few frames of each dataset. The common focal length is by default their median."""
         sample = [(frame, part.truth_type) for part in parts for frame in evenly(part.training, _SURVEYED)]
         height, width = config.data.image_size
         aspects = ordered_map(lambda pair: _filling_aspect(load_example(pair[0]), height, width), sample)
@@ -152,7 +153,7 @@ class Survey:
                 names = abridge([frame.name for frame, _ in sample])
                 raise InputError(f"the depth maps of {names} have no measurement")
             depths = [row.camera.fx * np.median(baselines) / width / np.array(_DISPARITY_RANGE) for row in scaled]
-        canonical = config.model.get("canonical_focal") or focal
+        canonical = canonical_focal or focal
         common = np.concatenate([depth * canonical / row.camera.fx for depth, row in zip(depths, scaled, strict=True)])
         near, far = np.quantile(common, (0.001, 0.999))
         coverage = np.mean([(row.depth > 0).mean(1) for row in rows], 0)
@@ -163,10 +164,19 @@ class Survey:
             metric,
             (float(low / 1.01), float(high * 1.01)),
             float(np.argmax(coverage > 0.05 * coverage.max()) / height),
+            (float(near), float(far)),
             (float(near / 2 / config.augment.max_zoom), float(far * 1.25)),
             float(np.median(baselines) if baselines else np.median(common) / _DEPTH_PER_BASELINE),
             any(part.truth_type in frame.truths for part in parts for frame in part.training),
         )
+
+    def covering(self, depth_range: Sequence[float]) -> tuple[float, float]:
+        """Another model's canonical range, widened at each end that this data passes."""
+        near, far = depth_range
+        if not self.metric:
+            return near, far
+        (lowest, highest), (wider_near, wider_far) = self.canonical_span, self.canonical_range
+        return wider_near if lowest < near else near, wider_far if highest > far else far
 
     def model_settings(self, settings: ConfigDict) -> dict[str, object]:
         """`settings` with a measured value wherever it leaves one open."""

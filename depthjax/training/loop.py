@@ -16,7 +16,7 @@ from depthjax.data.batches import Batch
 from depthjax.errors import InputError
 from depthjax.inference import DepthModel
 from depthjax.threads import ordered_map
-from depthjax.training import checks, corpus, hosts, startup, validation
+from depthjax.training import checks, hosts, startup, validation
 from depthjax.training.logbook import Logbook
 from depthjax.training.placement import placement
 from depthjax.training.plan import Plan
@@ -142,8 +142,7 @@ def train(config: ConfigDict, workdir: files.PathLike) -> int:
     runtime.report_idle_gpu()
     checks.check_config(config, jax.device_count())
     directory = files.location(workdir)
-    parts: list[corpus.Part] = []
-    hosts.together(lambda: parts.extend(corpus.open_parts(config)))
+    parts = startup.open_parts(config, directory)
     with contextlib.ExitStack() as stack:
         stack.enter_context(memory_advice())
         hosts.on_first(lambda: stack.enter_context(files.locked(directory, wait=False)))

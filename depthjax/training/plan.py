@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 import depthjax
 from depthjax import runtime
 from depthjax.data.batches import Batch, Sampler, TrainingSet, memory_batches
+from depthjax.data.splits import HOLD_OUT_RULE
 from depthjax.errors import InputError
 from depthjax.models import registry
 from depthjax.storage import weights
@@ -38,21 +39,28 @@ def environment() -> dict[str, Any]:
     }
 
 
+def _inherited(config: ConfigDict) -> dict[str, Any]:
+    """What the config leaves open and `init_from` settles. The weights' output is in terms of these."""
+    earlier = weights.read(config.init_from)[0].model if config.init_from else {}
+    shared = [key for key in registry.FROM_DATA if key in earlier and key in config.model]
+    for key in shared:
+        if config.model[key] is not None and registry.frozen(config.model[key]) != registry.frozen(earlier[key]):
+            log.warning(
+                f"{config.init_from} has model.{key}={earlier[key]}, and this config sets {config.model[key]}, which "
+                f"changes its first predictions. To keep its own, give --config.model.{key}=None."
+            )
+    return {key: registry.frozen(earlier[key]) for key in shared if config.model[key] is None}
+
+
 def describe(config: ConfigDict, parts: Sequence[corpus.Part]) -> Description:
     """The description of a new run."""
-    survey = corpus.Survey.of(parts, config)
-    model = survey.model_settings(config.model)
-    if config.init_from:
-        # The weights' output is in terms of these, so new data must not move them.
-        earlier = weights.read(config.init_from)[0].model
-        for key in (key for key in registry.FROM_DATA if key in earlier and key in model):
-            if config.model[key] is None:
-                model[key] = earlier[key]
-            elif registry.frozen(model[key]) != registry.frozen(earlier[key]):
-                log.warning(
-                    f"{config.init_from} has model.{key}={earlier[key]}, and this config sets {model[key]}, which "
-                    f"changes its first predictions. To keep its own, give --config.model.{key}=None."
-                )
+    kept = _inherited(config)
+    survey = corpus.Survey.of(parts, config, kept.get("canonical_focal") or config.model.get("canonical_focal"))
+    model = survey.model_settings(config.model) | kept
+    # A model may be unable to predict outside its range.
+    if "depth_range" in kept and (wider := survey.covering(kept["depth_range"])) != kept["depth_range"]:
+        log.info(f"model.depth_range is now {wider[0]:.3g} to {wider[1]:.3g}, as the data passes {config.init_from}'s")
+        model["depth_range"] = wider
     description = Description(
         config.to_dict(),
         model,
@@ -63,6 +71,7 @@ def describe(config: ConfigDict, parts: Sequence[corpus.Part]) -> Description:
         survey.unsupervised_top,
         corpus.digest(parts),
         environment(),
+        hold_out_rule=HOLD_OUT_RULE,
     )
     return dataclasses.replace(description, data_means=Plan(config, parts, description).data_means())
 

@@ -9,6 +9,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from depthjax import files
+from depthjax.data.splits import HOLD_OUT_RULE
 from depthjax.errors import InputError
 from depthjax.storage import checkpoints
 from depthjax.storage.description import BEST, FILE, LATEST, LOG, Description
@@ -19,9 +20,13 @@ log = logging.getLogger(__name__)
 _SAME_MEAN = 1e-3  # Relative, and far above what another machine's rounding or JPEG decoder changes.
 
 
+def _has_saved(directory: epath.Path) -> bool:
+    return any(checkpoints.steps(directory / kind) for kind in (LATEST, BEST))
+
+
 def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> Description:
     """A run's own description if it has saved anything, else a new one."""
-    if not any(checkpoints.steps(directory / kind) for kind in (LATEST, BEST)):
+    if not _has_saved(directory):
         if any((directory / name).exists() for name in (FILE, LOG)):
             Description.of_run(directory)  # Raises if they are another program's, which must not be replaced.
         validation.check_frames(parts, config.validation)
@@ -44,6 +49,16 @@ def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.
         log.warning(f"{directory}: continues from its own checkpoint; to start from {config[key]}, use a new --workdir")
     settings, means = config.to_dict() | origin, now | stored.data_means
     return dataclasses.replace(stored, config=settings, environment=plan.environment(), data_means=means)
+
+
+def open_parts(config: ConfigDict, directory: epath.Path) -> list[corpus.Part]:
+    """The frames on every host, divided as the run in `directory` has them."""
+    rule = hosts.on_first(
+        lambda: Description.of_run(directory).hold_out_rule if _has_saved(directory) else HOLD_OUT_RULE
+    )
+    parts: list[corpus.Part] = []
+    hosts.together(lambda: parts.extend(corpus.open_parts(config, rule)))
+    return parts
 
 
 def settle(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> plan.Plan:

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from depthjax import runtime
 from depthjax.data.examples import IDENTITY
 from depthjax.errors import InputError
-from depthjax.models import registry
+from depthjax.models import registry, uncertainty
 from depthjax.models.backbones import backbone_in
 from depthjax.models.backbones.pretrained import with_backbone_weights
 from depthjax.models.caching import per_module
@@ -108,6 +108,14 @@ def _fitted(template: dict[str, Any], stored: dict[str, Any], origin: object) ->
     return stored
 
 
+def _with_head_as_in(template: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Drops the uncertainty's head, or leaves it to be drawn. Depth does not use it, and only some data teaches it."""
+    params = {name: tree for name, tree in stored["params"].items() if name != uncertainty.HEAD}
+    if head := template["params"].get(uncertainty.HEAD):
+        params[uncertainty.HEAD] = stored["params"].get(uncertainty.HEAD, head)
+    return stored | {"params": params}
+
+
 def abstract_state(module: nn.Module, config: ConfigDict) -> State:
     """The state's shapes and types."""
     variables = jax.eval_shape(_initialiser(module, tuple(config.data.image_size)), np.int32(config.seed))
@@ -123,7 +131,8 @@ def zeros(template: Any) -> Any:
 def given_variables(config: ConfigDict, template: State) -> dict[str, Any]:
     """The template's variables, with arrays wherever `init_from` or `backbone_weights` supplies them."""
     if config.init_from:
-        return _fitted(template.variables, weights.read(config.init_from)[1], config.init_from)
+        stored = _with_head_as_in(template.variables, weights.read(config.init_from)[1])
+        return _fitted(template.variables, stored, config.init_from)
     source = config.backbone_weights
     return with_backbone_weights(template.variables, source) if source else template.variables
 
@@ -132,11 +141,11 @@ def first_state(module: nn.Module, config: ConfigDict, template: State) -> State
     """Step 0, on the host: another model's weights, or random ones with a pretrained backbone."""
     # First, so that a wrong file is found before anything compiles, and jit skips the arrays that it supplies.
     variables = given = given_variables(config, template)
-    if not config.init_from:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(given)):
 
         def the_rest(seed: Any) -> Any:
             drawn = _initialiser(module, tuple(config.data.image_size))(seed)
-            return jax.tree.map(lambda old, new: None if isinstance(old, np.ndarray) else new, given, drawn)
+            return jax.tree.map(lambda old, new: new if isinstance(old, jax.ShapeDtypeStruct) else None, given, drawn)
 
         # Compiling hundreds of random draws takes several times as long for a GPU.
         rest = jax.device_get(jax.jit(the_rest)(jax.device_put(np.int32(config.seed), runtime.host_device())))

@@ -54,10 +54,10 @@ def check_frames(parts: Sequence[Part], settings: ConfigDict) -> None:
         for example in ordered_map(functools.partial(load_example, truth_type=truth_type), frames):
             assert example.depth is not None
             try:
-                scorable |= bool(protocol.valid(example.depth).any())
+                scorable |= bool(protocol.for_truth(metric=example.metric).valid(example.depth).any())
             except InputError as error:
                 raise InputError(f"{part.dataset.source}: {error}; set --config.validation.protocol=plain") from error
-        if frames and not scorable:
+        if not scorable and (frames or (part.validation and any(frame.truths for frame in part.training))):
             log.warning(
                 f"{part.dataset.source}: no validation frame has truth in the range of {protocol.name}, "
                 f"{protocol.statement()['range']}, so none gets a score or can choose --best. Is the depth scale right?"

@@ -3,6 +3,7 @@
 import collections
 import functools
 import re
+import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -62,17 +63,28 @@ def _beside(folder: Path, suffixes: Collection[str], stems: Collection[str]) -> 
 
 
 def _same_scale_as(first: Path) -> Callable[[Path], Asset]:
-    """Makes the assets of images that share a row with `first`. Its focal length fits a crop, but no resized copy."""
-    size = functools.cache(lambda: images.read_image(first).shape[:2])
+    """Makes the assets of images that share a row with `first`. Its focal length fits crops, but no resized copies."""
+    examples: list[tuple[Path, tuple[int, ...]]] = []  # the first image decoded in each shape, and its size
+    lock = threading.Lock()
+
+    def check(path: Path, size: tuple[int, ...]) -> None:
+        for other, other_size in examples:
+            short, long = np.sort(size) / np.sort(other_size)
+            if abs(short / long - 1) < _SIZE_TOLERANCE < abs(long - 1):
+                raise InputError(
+                    f"{path}: is {size[1]}x{size[0]} and {other.name} is {other_size[1]}x{other_size[0]}, but both "
+                    "have the camera of the row *; give those of one size their own rows"
+                )
+            if abs(short / long - 1) < _SIZE_TOLERANCE:
+                return
+        examples.append((path, size))
 
     def load(path: Path) -> np.ndarray:
         image = images.read_image(path)
-        short, long = np.sort(image.shape[:2]) / np.sort(size())
-        if abs(short / long - 1) < _SIZE_TOLERANCE < abs(long - 1):
-            raise InputError(
-                f"{path}: is {image.shape[1]}x{image.shape[0]} and {first.name} is {size()[1]}x{size()[0]}, but both "
-                "have the camera of the row *; give those of one size their own rows"
-            )
+        with lock:
+            if not examples:
+                check(first, images.read_image(first).shape[:2])
+            check(path, image.shape[:2])
         return image
 
     return lambda path: Asset(path, functools.partial(load, path), is_image_file=True)

@@ -15,7 +15,7 @@ from depthjax.models.interface import DepthOutput
 from depthjax.models.layers import ConvexUpsampler, Head, conv, metres_per_canonical, network_input
 from depthjax.models.pmpnet.pyramid import COARSE, FINE, Pyramid
 from depthjax.models.pmpnet.window import SupportWindow, blend_over_window
-from depthjax.models.uncertainty import Uncertainty
+from depthjax.models.uncertainty import HEAD, Uncertainty
 from depthjax.views import View
 
 
@@ -97,7 +97,7 @@ class PMPNet(nn.Module):
         log_depth, pixels = upsampler(jnp.log(depth), features), np.s_[:, : image.shape[1], : image.shape[2]]
         uncertainty = None
         if self.uncertainty:
-            uncertainty = Uncertainty(self.features // 2, self.dtype, name="error_head")(log_depth, features)[pixels]
+            uncertainty = Uncertainty(self.features // 2, self.dtype, name=HEAD)(log_depth, features)[pixels]
 
         terms = {}
         if self.movement:

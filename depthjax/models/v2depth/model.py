@@ -13,7 +13,7 @@ from depthjax import losses, ops
 from depthjax.errors import InputError, require_choice
 from depthjax.models.interface import DepthOutput
 from depthjax.models.layers import ConvexUpsampler, Head, conv, metres_per_canonical, network_input, traced_once
-from depthjax.models.uncertainty import Uncertainty
+from depthjax.models.uncertainty import HEAD, Uncertainty
 from depthjax.models.v2depth.encoder import STRIDE, Encoder
 from depthjax.models.v2depth.refiner import Refiner, pooled_grid
 from depthjax.models.v2depth.simulator import Simulator
@@ -154,7 +154,7 @@ class V2Depth(nn.Module):
         *earlier, depth = (metres(estimate[:, :height, :width]) for estimate in estimates)
         uncertainty = None
         if self.uncertainty:
-            error_head = Uncertainty(self.hidden // 2, self.dtype, name="error_head")
+            error_head = Uncertainty(self.hidden // 2, self.dtype, name=HEAD)
             uncertainty = error_head(estimates[-1], reference)[:, :height, :width]
         return DepthOutput(depth, tuple(earlier), terms, extras, uncertainty)
 
