@@ -220,18 +220,39 @@ def test_frames_without_a_scene_fill_the_tenth_and_leave_the_scenes_whole():
     assert held([""] * 10 + ["park"] * 20) == ["007", "008", "009"]
 
 
-def test_validation_has_truth_when_only_some_frames_do():
-    def held(scenes, labelled):
-        frames = [f if i in labelled else dataclasses.replace(f, truths={}) for i, f in enumerate(frames_of(scenes))]
-        return [int(frame.name) for frame in splits.hold_out(frames)[1]]
+def held_out(scenes, labelled):
+    frames = [f if i in labelled else dataclasses.replace(f, truths={}) for i, f in enumerate(frames_of(scenes))]
+    return [int(frame.name) for frame in splits.hold_out(frames)[1]]
 
-    assert held([""] * 30, range(26)) == [24, 25]
-    assert held([""] * 30, ()) == [27, 28, 29]
-    scenes = [f"s{i // 4}" for i in range(100)]
-    labelled = {i for i in range(0, 100, 2) if i not in held(scenes, range(100))}
-    chosen = held(scenes, labelled)
-    assert len(labelled & set(chosen)) == 4
-    assert collections.Counter(scenes[i] for i in chosen).most_common()[-1][1] == 4
+
+def test_validation_has_truth_when_only_some_frames_do():
+    assert held_out([""] * 30, range(26)) == [24, 25]
+    assert held_out([""] * 100, range(9)) == [8]
+    assert held_out([""] * 30, ()) == [27, 28, 29]
+    assert held_out(["a"] * 300 + ["b"] * 20 + ["c"] * 35, range(298, 320)) == [318, 319]
+    scenes = [f"s{i // 20}" for i in range(200)]
+    usual = held_out(scenes, range(200))
+    assert held_out(scenes, usual) == usual[-2:]
+    others = [i for i in range(200) if i not in usual][:60]
+    assert held_out(scenes, others) in (others[:20], others[20:40], others[40:])
+
+
+def test_any_folder_keeps_most_frames_and_most_truth_for_training_and_some_for_validation():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        sizes = rng.geometric(rng.uniform(0.02, 0.5), rng.integers(1, 12))
+        names = [f"s{i}" if rng.random() < 0.8 else "" for i in range(len(sizes))]
+        scenes = np.repeat(names, sizes).tolist() + [names[0]] * 10
+        shares = dict(zip(names, rng.choice([0, 0.1, 1], len(sizes)), strict=True))
+        labelled = {i for i, name in enumerate(scenes) if rng.random() < shares[name]}
+        held = set(held_out(scenes, labelled))
+        assert len(held) <= len(scenes) / 5
+        assert (len(labelled) > 1) <= len(held & labelled) <= len(labelled) / 2
+
+
+def test_one_tiny_scene_is_not_all_of_validation():
+    frames = frames_of(["a"] * 100 + ["b"] + ["c"] * 100)
+    assert [len(splits.hold_out(frames, rule)[1]) for rule in (1, 2)] == [1, 20]
 
 
 def test_a_limit_in_metres_leaves_truth_of_unknown_scale_alone():

@@ -332,6 +332,10 @@ def test_predictions_are_scored_in_the_units_that_predict_recorded(model, tmp_pa
         with pytest.raises(InputError, match=rf"a\.{kind}: comes from a model trained on depth of unknown scale"):
             abs_rel(relative, kind)
     assert abs_rel(relative, "npy", median_scaling=True) == abs_rel(model, "npy", median_scaling=True)
+    predict_files(relative, photo, tmp_path / "png", formats="npy")
+    assert abs_rel(model, "png") == pytest.approx(abs_rel(model, "npy"), abs=1e-3)  # Not the .npy that is left.
+    predict_files(relative, photo, tmp_path / "npy", formats="preview")
+    assert evaluate(tmp_path / "npy", truth=tmp_path / "mm", depth_scale=1000).frames
     predict_files(relative, photo, tmp_path / "npy", formats="npy")
     np.save(tmp_path / "npy/a.npy", example.depth.clip(0, 60))  # The user has given it metres since.
     assert evaluate(tmp_path / "npy", truth=tmp_path / "mm", depth_scale=1000).metrics["abs_rel"] < 1e-3

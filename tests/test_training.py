@@ -384,6 +384,29 @@ def test_fine_tuning_widens_the_depth_range_only_where_the_data_passes_it(runs):
     assert far * metres > smaller.depth_range[1] > earlier.depth_range[1] * metres
 
 
+def test_truth_of_unknown_scale_sets_no_range_that_should_be_in_metres(tmp_path):
+    def described(source, **changes):
+        settings = micro("PMPNet", {"data.sources": (source,), "data.validation": False, **changes})
+        return depthjax.training.cost.plan_for(settings, 4).description
+
+    source = write_folder(tmp_path / "d", 2, splits=("train",), scale=1, metric=False)
+    relative, stereo = described(source), {"loss.photometric": 1.0}
+    assert relative.depth_range[0] > 256
+    assert described(source, **stereo).model == described(source, **stereo, **{"data.truth_type": "none"}).model
+    (tmp_path / "m.safetensors").write_bytes(weights.to_safetensors(relative, {"params": {"a": np.ones(1)}}))
+    tuned = described(SCENES, init_from=str(tmp_path / "m.safetensors"))
+    assert tuned.model["depth_range"] == pytest.approx(described(SCENES).model["depth_range"])
+
+    # One metric frame, which a sample of all would pass over.
+    for kind, index in itertools.product(("left", "depth"), range(2, 70)):
+        shutil.copy(tmp_path / f"d/train/{kind}/f00.png", tmp_path / f"d/train/{kind}/f{index:02d}.png")
+    table = tmp_path / "d/train/cameras.csv"
+    header, row = table.read_text().split()
+    table.write_text(f"{header}\n{row}\n{row.replace('*', 'f01').replace(',1,False', ',256,True')}\n")
+    truth = depthjax.images.read_depth(tmp_path / "d/train/depth/f01.png", 256)
+    assert described(source).depth_range == pytest.approx(np.quantile(truth[truth > 0], (0.001, 0.999)), rel=0.02)
+
+
 def test_fine_tuning_adds_or_drops_the_uncertainty(runs, tmp_path):
     def start(source, changes):
         settings = micro("PMPNet", {"init_from": str(source), "model.uncertainty": True, **changes})

@@ -11,7 +11,7 @@ from depthjax.data.frames import Dataset, Frame, Split
 from depthjax.errors import InputError
 
 _VALIDATION = ("validation", "val")
-# A run keeps its rule. Under 1, a single frame without a scene hides all scenes, and truth plays no part.
+# A run keeps its rule. Under 1, one frame without a scene hides all scenes, any scene is enough, and truth is ignored.
 HOLD_OUT_RULE = 2
 
 
@@ -24,28 +24,45 @@ def _last(frames: Sequence[Frame], count: int) -> set[str]:
     return set(sorted((frame.name for frame in frames), reverse=True)[: max(count, 0)])
 
 
+def _scenes(frames: Sequence[Frame]) -> list[set[str]]:
+    """Each scene's frames by name, in a seeded order."""
+    names = collections.defaultdict(set)
+    for frame in frames:
+        names[frame.scene].add(frame.name)
+    return [names[scene] for scene in sorted(names, key=seeded_rank) if scene]
+
+
 def _tenth(frames: Sequence[Frame], rule: int) -> set[str]:
-    """The names of whole scenes, in a seeded order, as long as they come closer to a tenth; else of the last tenth."""
-    target = len(frames) // 10
-    sizes = collections.Counter(frame.scene for frame in frames if frame.scene)
-    loose = [frame for frame in frames if not frame.scene]
-    scenes, count = set(), 0
-    for scene in [] if loose and rule == 1 else sorted(sizes, key=seeded_rank):
-        if abs(count + sizes[scene] - target) < abs(count - target):
-            scenes.add(scene)
-            count += sizes[scene]
-    if not scenes and (rule == 1 or len(loose) < target):
-        return _last(frames, target)
-    return {frame.name for frame in frames if frame.scene in scenes} | _last(loose, target - count)
+    """Whole scenes, as long as they come closer to a tenth, and then frames without one; else the last tenth."""
+    target, loose = len(frames) // 10, [frame for frame in frames if not frame.scene]
+    held: set[str] = set()
+    for scene in [] if loose and rule == 1 else _scenes(frames):
+        if abs(len(held) + len(scene) - target) < abs(len(held) - target):
+            held |= scene
+    if rule == 1:
+        return held or _last(frames, target)
+    held |= _last(loose, target - len(held))
+    return held if 4 * len(held) >= target else _last(frames, target)
+
+
+def _tenth_of_truth(frames: Sequence[Frame]) -> set[str]:
+    """About a tenth of the frames with truth: in whole scenes if those cost little, and else the last ones."""
+    labelled = [frame for frame in frames if frame.truths]
+    names, target = {frame.name for frame in labelled}, max(len(labelled) // 10, 1)
+    held: set[str] = set()
+    count = 0
+    for scene in _scenes(frames):
+        more = count + len(scene & names)
+        if count < min(target, more) and more <= len(labelled) // 2 and len(held) + len(scene) <= len(frames) // 5:
+            held, count = held | scene, more
+    return held or _last(labelled, target)
 
 
 def hold_out(frames: Sequence[Frame], rule: int = HOLD_OUT_RULE) -> tuple[list[Frame], list[Frame]]:
     """Splits frames into training and about a tenth for validation. Fewer than ten frames all go to training."""
-    held, labelled = _tenth(frames, rule), [frame for frame in frames if frame.truths]
-    if rule > 1 and not any(frame.name in held for frame in labelled) and (instead := _tenth(labelled, rule)):
-        # The frames without truth of a scene that is held out go with it.
-        whole = {f.scene for f in labelled if f.scene} - {f.scene for f in labelled if f.name not in instead}
-        held = instead | {frame.name for frame in frames if frame.scene in whole}
+    held, labelled = _tenth(frames, rule), {frame.name for frame in frames if frame.truths}
+    if rule > 1 and held and labelled and not 0 < len(held & labelled) <= len(labelled) // 2:
+        held = _tenth_of_truth(frames) if len(labelled) > 1 else held - labelled
     return [frame for frame in frames if frame.name not in held], [frame for frame in frames if frame.name in held]
 
 

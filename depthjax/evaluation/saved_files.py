@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,11 +10,27 @@ from depthjax import files, images
 from depthjax.errors import InputError
 
 
+def _record(path: Path) -> dict[str, Any]:
+    """The record of the latest prediction with this file's stem, if it lists the file as it now is."""
+    with contextlib.suppress(InputError, KeyError, TypeError):  # It has no record, or that is another program's.
+        record = files.read_json(path.with_suffix(".json"))
+        if record["sha256"][path.name] == files.digest(path):
+            return {"outputs": list(record["outputs"]), "units": record["units"]}
+    return {"outputs": [], "units": None}
+
+
+def _superseded(array: Path) -> bool:
+    """Whether a later prediction, perhaps by another model, wrote a PNG and left this `.npy`."""
+    outputs = _record(array)["outputs"]
+    return array.with_suffix(".png").name in outputs and array.name not in outputs
+
+
 def depth_files(directory: files.PathLike, *, prefer_npy: bool = False) -> dict[str, Path]:
     """With `prefer_npy`, a PNG beside a `.npy` of its name is taken for a rounded copy, as `predict` writes them."""
     folder = files.existing_directory(directory)
     if prefer_npy:
-        found = files.files_by_stem(folder, (".png",)) | files.files_by_stem(folder, (".npy",))
+        pngs, arrays = (files.files_by_stem(folder, (suffix,)) for suffix in (".png", ".npy"))
+        found = pngs | {stem: path for stem, path in arrays.items() if not (stem in pngs and _superseded(path))}
         beside = {stem + files.UNCERTAINTY_ENDING for stem in found}
         found = {stem: path for stem, path in found.items() if path.name not in beside}
     else:
@@ -39,8 +56,8 @@ def read_prediction(path: Path, scale: float | None) -> np.ndarray:
 
 
 def is_relative(path: Path) -> bool:
-    """Whether this is a relative model's output, unchanged."""
-    with contextlib.suppress(InputError, KeyError, TypeError):  # It has no record, or that is another program's.
-        record = files.read_json(path.with_suffix(".json"))
-        return record["units"] == "relative" and record["sha256"][path.name] == files.digest(path)
-    return False
+    """Whether this is a relative model's output. A record's units are not those of its earlier outputs."""
+    if unit := _notes(path).get("unit"):
+        return unit == "(relative)"
+    record = _record(path)
+    return record["units"] == "relative" and path.name in record["outputs"]

@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from depthjax.data import Dataset, Example, Frame, Split, inspection, load_example, open_dataset
-from depthjax.data.batches import to_row
+from depthjax.data.batches import Batch, to_row
 from depthjax.data.splits import HOLD_OUT_RULE, evenly, named_split, training_and_validation
 from depthjax.errors import InputError, abridge
 from depthjax.framing import Framing
@@ -87,17 +87,32 @@ def open_parts(config: ConfigDict, rule: int = HOLD_OUT_RULE) -> list[Part]:
     return parts
 
 
+def is_metric(parts: Sequence[Part]) -> bool:
+    """Whether any training frame has a known scale."""
+    return any(frame.metric for part in parts for frame in part.training)
+
+
 def digest(parts: Sequence[Part]) -> str:
     """Identifies the frames, wherever they are stored."""
     names = [[[frame.name for frame in frames] for frames in (part.training, part.validation)] for part in parts]
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
 
 
+def _sample(parts: Sequence[Part], count: int, *, in_metres: bool = False) -> list[tuple[Frame, str]]:
+    """Training frames of each dataset with their truth type: any, or only those with truth `in_metres`."""
+    return [
+        (frame, part.truth_type)
+        for part in parts
+        for frame in evenly(
+            [f for f in part.training if not in_metres or (f.metric and part.truth_type in f.truths)], count
+        )
+    ]
+
+
 def means(parts: Sequence[Part], second_view: str | None) -> dict[str, float]:
     """Means that change with the cameras, the depth scale or the images. A hash would change with the decoder too."""
     frames = [frame for part in parts for frame in part.training]
-    sample = [(frame, part.truth_type) for part in parts for frame in evenly(part.training, _COMPARED)]
-    examples = list(ordered_map(lambda pair: load_example(*pair, second_view), sample))
+    examples = list(ordered_map(lambda pair: load_example(*pair, second_view), _sample(parts, _COMPARED)))
     values = {
         **{name: [getattr(frame.camera, name) for frame in frames] for name in Camera._fields},
         "baseline": _baselines(parts),
@@ -132,25 +147,25 @@ class Survey:
     @classmethod
     def of(cls, parts: Sequence[Part], config: ConfigDict, canonical_focal: float | None) -> "Survey":
         """Decodes a few frames of each dataset. The common focal length is by default their median."""
-        sample = [(frame, part.truth_type) for part in parts for frame in evenly(part.training, _SURVEYED)]
+        sample = _sample(parts, _SURVEYED)
         height, width = config.data.image_size
         aspects = ordered_map(lambda pair: _filling_aspect(load_example(pair[0]), height, width), sample)
         framing = Framing(height, width, config.data.pixel_aspect or float(np.median(list(aspects))))
-        rows = list(
-            ordered_map(
-                lambda pair: to_row(load_example(*pair), framing, config.data.max_depth, with_view=False), sample
-            )
-        )
+
+        def decoded(pair: tuple[Frame, str]) -> Batch:
+            return to_row(load_example(*pair), framing, config.data.max_depth, with_view=False)
+
+        rows = list(ordered_map(decoded, sample))
         focal = float(np.median([row.camera.fx for row in rows]))
-        metric = any(frame.metric for part in parts for frame in part.training)
-        # Depth of unknown scale says nothing about the range of a model that is metric.
-        scaled = [row for row in rows if row.metric] or rows
-        depths = [row.depth[row.depth > 0] for row in scaled]
         baselines = _baselines(parts)
         by_stereo = bool(baselines) and config.loss.photometric > 0
+        # Depth of unknown scale says nothing about the range where metres come from other truth, or from stereo.
+        in_metres = _sample(parts, _SURVEYED, in_metres=True)
+        scaled = list(ordered_map(decoded, in_metres)) if in_metres and in_metres != sample else rows
+        depths = [row.depth[row.depth > 0] for row in scaled] if in_metres or not by_stereo else []
         if not any(depth.size for depth in depths):
             if not by_stereo:
-                names = abridge([frame.name for frame, _ in sample])
+                names = abridge([frame.name for frame, _ in in_metres or sample])
                 raise InputError(f"the depth maps of {names} have no measurement")
             depths = [row.camera.fx * np.median(baselines) / width / np.array(_DISPARITY_RANGE) for row in scaled]
         canonical = canonical_focal or focal
@@ -161,7 +176,7 @@ class Survey:
         return cls(
             framing,
             focal,
-            metric,
+            is_metric(parts),
             (float(low / 1.01), float(high * 1.01)),
             float(np.argmax(coverage > 0.05 * coverage.max()) / height),
             (float(near), float(far)),

@@ -39,10 +39,14 @@ def environment() -> dict[str, Any]:
     }
 
 
-def _inherited(config: ConfigDict) -> dict[str, Any]:
+def _inherited(config: ConfigDict, parts: Sequence[corpus.Part]) -> dict[str, Any]:
     """What the config leaves open and `init_from` settles. The weights' output is in terms of these."""
-    earlier = weights.read(config.init_from)[0].model if config.init_from else {}
-    shared = [key for key in registry.FROM_DATA if key in earlier and key in config.model]
+    if not config.init_from:
+        return {}
+    origin = weights.read(config.init_from)[0]
+    # A relative model's lengths are not metres.
+    keys = registry.FROM_DATA if origin.metric or not corpus.is_metric(parts) else ("canonical_focal",)
+    earlier, shared = origin.model, [key for key in keys if key in origin.model and key in config.model]
     for key in shared:
         if config.model[key] is not None and registry.frozen(config.model[key]) != registry.frozen(earlier[key]):
             log.warning(
@@ -54,7 +58,7 @@ def _inherited(config: ConfigDict) -> dict[str, Any]:
 
 def describe(config: ConfigDict, parts: Sequence[corpus.Part]) -> Description:
     """The description of a new run."""
-    kept = _inherited(config)
+    kept = _inherited(config, parts)
     survey = corpus.Survey.of(parts, config, kept.get("canonical_focal") or config.model.get("canonical_focal"))
     model = survey.model_settings(config.model) | kept
     # A model may be unable to predict outside its range.
