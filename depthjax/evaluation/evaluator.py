@@ -1,5 +1,6 @@
 """The evaluator. It scores each frame once, on its own, from a function that gives its prediction."""
 
+import collections
 import dataclasses
 import functools
 import typing
@@ -207,7 +208,8 @@ def of_files(
     if isinstance(truth, tuple):
         dataset, split, truth_type = truth
         known = {frame.name: (frame.truths.get(truth_type), frame.scene, frame.metric) for frame in split.frames}
-        if twice := list(dict.fromkeys(name.partition("/")[2] for name in known if "/" in name)):
+        stems = collections.Counter(frame.name.rpartition("/")[2] for frame in split.frames)  # without any SPLIT/
+        if twice := [stem for stem, count in stems.items() if count > 1]:
             raise InputError(f"{dataset.source}: several splits have {abridge(twice)}; score one split at a time")
         data, kind, missing = dataset.name, dataset.truth_types[truth_type], split.missing
     else:

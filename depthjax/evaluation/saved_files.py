@@ -1,6 +1,7 @@
 """Saved depth maps, and what `predict` recorded about those that it wrote."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +11,22 @@ from depthjax import files, images
 from depthjax.errors import InputError
 
 
-def _record(path: Path) -> dict[str, Any]:
-    """The record of the latest prediction with this file's stem, if it lists the file as it now is."""
+def _recorded(path: Path, holds: Callable[[Any], bool]) -> bool:
+    """Whether `holds` for the record with this file's stem, and that lists the file as it now is."""
     with contextlib.suppress(InputError, KeyError, TypeError):  # It has no record, or that is another program's.
         record = files.read_json(path.with_suffix(".json"))
-        if record["sha256"][path.name] == files.digest(path):
-            return {"outputs": list(record["outputs"]), "units": record["units"]}
-    return {"outputs": [], "units": None}
+        return holds(record) and record["sha256"][path.name] == files.digest(path)
+    return False
 
 
 def _superseded(array: Path) -> bool:
     """Whether a later prediction, perhaps by another model, wrote a PNG and left this `.npy`."""
-    outputs = _record(array)["outputs"]
-    return array.with_suffix(".png").name in outputs and array.name not in outputs
+    png = array.with_suffix(".png").name
+    return _recorded(array, lambda record: png in record["outputs"] and array.name not in record["outputs"])
 
 
 def depth_files(directory: files.PathLike, *, prefer_npy: bool = False) -> dict[str, Path]:
-    """With `prefer_npy`, a PNG beside a `.npy` of its name is taken for a rounded copy, as `predict` writes them."""
+    """With `prefer_npy`, a PNG beside a `.npy` of its name is taken for a rounded copy, unless it superseded that."""
     folder = files.existing_directory(directory)
     if prefer_npy:
         pngs, arrays = (files.files_by_stem(folder, (suffix,)) for suffix in (".png", ".npy"))
@@ -59,5 +59,4 @@ def is_relative(path: Path) -> bool:
     """Whether this is a relative model's output. A record's units are not those of its earlier outputs."""
     if unit := _notes(path).get("unit"):
         return unit == "(relative)"
-    record = _record(path)
-    return record["units"] == "relative" and path.name in record["outputs"]
+    return _recorded(path, lambda record: record["units"] == "relative" and path.name in record["outputs"])

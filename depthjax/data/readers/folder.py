@@ -70,13 +70,14 @@ def _same_scale_as(first: Path) -> Callable[[Path], Asset]:
     def check(path: Path, size: tuple[int, ...]) -> None:
         for other, other_size in examples:
             short, long = np.sort(size) / np.sort(other_size)
-            if abs(short / long - 1) < _SIZE_TOLERANCE < abs(long - 1):
+            if abs(short / long - 1) >= _SIZE_TOLERANCE:  # Another shape.
+                continue
+            if abs(long - 1) > _SIZE_TOLERANCE:
                 raise InputError(
                     f"{path}: is {size[1]}x{size[0]} and {other.name} is {other_size[1]}x{other_size[0]}, but both "
                     "have the camera of the row *; give those of one size their own rows"
                 )
-            if abs(short / long - 1) < _SIZE_TOLERANCE:
-                return
+            return
         examples.append((path, size))
 
     def load(path: Path) -> np.ndarray:
