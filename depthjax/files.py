@@ -18,7 +18,6 @@ from depthjax.errors import InputError
 PathLike = str | os.PathLike[str]
 _LITTER = (".", "__MACOSX")
 LOCK = ".lock"  # It stays in a directory that has been `locked`.
-UNCERTAINTY_ENDING = ".uncertainty.npy"  # `predict` writes it beside depth, and `eval` must not take it for depth.
 
 
 def cache_directory() -> Path:

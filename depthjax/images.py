@@ -15,6 +15,11 @@ MAX_PIXELS = 80_000_000
 DEPTH_SUFFIXES = (".png", ".npy")
 
 
+def depth_unit(*, metric: bool) -> str:
+    """What pictures and files call the unit of depth."""
+    return "m" if metric else "(relative)"
+
+
 @functools.cache
 def image_suffixes() -> frozenset[str]:
     """The suffixes of all that Pillow decodes."""

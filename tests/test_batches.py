@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from depthjax import InputError, config, ops
-from depthjax.data import augment, batches, builder, open_dataset, row_cache, splits
+from depthjax.data import Split, augment, batches, builder, open_dataset, row_cache, splits
 from depthjax.data.batches import Sampler, TrainingSet, stack, to_row
 from depthjax.data.tf_pipeline import tf_batches
 from depthjax.framing import Framing
@@ -248,6 +248,16 @@ def test_any_folder_keeps_most_frames_and_most_truth_for_training_and_some_for_v
         held = set(held_out(scenes, labelled))
         assert len(held) <= len(scenes) / 5
         assert (len(labelled) > 1) <= len(held & labelled) <= len(labelled) / 2
+
+
+@pytest.mark.parametrize(("count", "cause"), [(9, "fewer than ten"), (10, "truth for only one")])
+def test_an_empty_validation_split_is_explained(count, cause):
+    dataset = open_dataset(f"synthetic:train={count}")
+    *others, last = dataset.split("train").frames
+    frames = [*(dataclasses.replace(frame, truths={}) for frame in others), last]
+    split = Split([dataclasses.replace(frame, scene="") for frame in frames], count)
+    with pytest.raises(InputError, match=cause):
+        splits.named_split(dataclasses.replace(dataset, splits={"train": lambda: split}), "validation")
 
 
 def test_one_tiny_scene_is_not_all_of_validation():

@@ -337,5 +337,19 @@ def test_predictions_are_scored_in_the_units_that_predict_recorded(model, tmp_pa
     predict_files(relative, photo, tmp_path / "npy", formats="preview")
     assert evaluate(tmp_path / "npy", truth=tmp_path / "mm", depth_scale=1000).frames
     predict_files(relative, photo, tmp_path / "npy", formats="npy")
+    for later in ("preview", "ply"):  # Each replaces the record.
+        predict_files(model, photo, tmp_path / "npy", formats=later)
+        with pytest.raises(InputError, match="comes from a model trained on depth of unknown scale"):
+            evaluate(tmp_path / "npy", truth=tmp_path / "mm", depth_scale=1000)
     np.save(tmp_path / "npy/a.npy", example.depth.clip(0, 60))  # The user has given it metres since.
     assert evaluate(tmp_path / "npy", truth=tmp_path / "mm", depth_scale=1000).metrics["abs_rel"] < 1e-3
+
+
+def test_predictions_serve_as_truth_in_their_own_units(model, tmp_path):
+    photo = save_image(tmp_path / "a.png", scene().image)
+    relative = dataclasses.replace(model, description=dataclasses.replace(model.description, metric=False))
+    for name, one, kind in (("npy", model, "npy"), ("png", model, "png"), ("relative", relative, "npy")):
+        predict_files(one, photo, tmp_path / name, formats=kind)
+    assert evaluate(tmp_path / "npy", truth=tmp_path / "png", depth_scale=1000).metrics["abs_rel"] < 1e-3
+    with pytest.raises(InputError, match="the truth of a has an unknown scale"):
+        evaluate(tmp_path / "npy", truth=tmp_path / "relative")

@@ -36,6 +36,7 @@ def load_all(source, split="train"):
         "My cameras,,\n\n" + CLEAN.replace("\n", "\n,,,\n\n"),
         CLEAN.replace("name,fx", '"Name","FX"').replace("depth_scale", "Depth Scale").replace("false", "FALSE"),
         CLEAN.replace("\n", ",,\n").replace("metric,", "metric,notes"),
+        CLEAN.replace("metric", "metric,scene_type"),
         unicodedata.normalize("NFD", CLEAN),
     ],
 )
@@ -56,6 +57,9 @@ def test_cameras_read_the_same_however_they_were_saved(tmp_path, text):
         (CLEAN.replace("609", ""), "cx is ''"),
         (CLEAN.replace("false", "maybe"), "true or false"),
         (CLEAN.replace("metric", "metrics"), "column 'metrics'"),
+        (CLEAN.replace("metric", "Metric (y/n)"), "column 'metric_"),
+        (CLEAN.replace("scene", "Scene Name"), "column 'scene_name'"),
+        (CLEAN.replace("scene", "sceneID"), "column 'sceneid'"),
         (CLEAN.replace("fx", "f"), "no header"),
         (CLEAN + "café 1,1,1,1,1", "line 3: café 1 has an earlier row"),
         (CLEAN.encode("utf-16"), "UTF-8"),
@@ -65,6 +69,22 @@ def test_ambiguous_or_wrong_cameras_name_the_file_and_cause(tmp_path, content, c
     (path := tmp_path / "cameras.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(InputError, match=rf"cameras\.csv.*{cause}"):
         read_cameras(path)
+
+
+@pytest.mark.parametrize(("fx", "fy"), [(4.2, 4.2), (0.58, 1.92), (100, 1.4)])
+def test_a_focal_length_that_is_not_in_pixels_is_refused_where_metres_depend_on_it(tmp_path, fx, fy):
+    source = write_folder(tmp_path, 1)
+    table, text = (
+        tmp_path / "train/cameras.csv",
+        f"name,fx,fy,cx,cy,baseline_m,depth_scale,metric\n*,{fx},{fy},9,9,1,256,",
+    )
+    table.write_text(text + "true")
+    with pytest.raises(
+        InputError, match=rf"f00\.png: .* focal length should be at least \d+ pixels, not {min(fx, fy)}"
+    ):
+        load_all(source)
+    table.write_text(text + "false")
+    assert load_all(source)[0].camera.fx == fx
 
 
 def test_odd_names_and_stray_files_change_nothing(tmp_path):
@@ -139,7 +159,7 @@ def _pickle_depth(split):
         (lambda s: save_image(s / "right/f01.png", np.ones((9, 9, 3), np.uint8)), "right/f01.png: is 9x9"),
         (lambda s: shutil.copy(s / "left/f01.png", s / "left/f01.jpg"), "have the same name"),
         (
-            lambda s: (s / "cameras.csv").write_text("name,fx,fy,cx,cy,baseline_m\n*,1,1,1,1,1"),
+            lambda s: (s / "cameras.csv").write_text("name,fx,fy,cx,cy,baseline_m\n*,50,50,1,1,1"),
             "f00.png: holds integers",
         ),
         (lambda s: (s / "cameras.csv").write_text("name,fx,fy,cx,cy\n*,1,1,1,1"), "no baseline_m for f00"),

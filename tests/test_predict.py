@@ -303,7 +303,7 @@ def test_a_record_without_digests_does_not_cover_a_later_file(model, tmp_path, m
     photo = save_image(tmp_path / "a.jpg", IMAGE)
     (outcome,) = predict_files(model, photo, tmp_path, formats="png")
     (tmp_path / "a.json").write_text(json.dumps({k: v for k, v in outcome.record.items() if k != "sha256"}))
-    monkeypatch.setattr("depthjax.inference.records._SAME_PREDICTION_S", 0)
+    monkeypatch.setattr("depthjax.storage.records._SAME_PREDICTION_S", 0)
     time.sleep(0.02)  # File times have a coarse clock.
     original = save_image(tmp_path / "a.png", IMAGE).read_bytes()
     if copied:

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import struct
 import types
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from depthjax import InputError, images, pictures
+from depthjax.evaluation import evaluate
 from depthjax.inference import predict_files, video
 from tests.helpers import record, save_image, scene, truncate
 
@@ -46,6 +48,16 @@ def test_video_gives_each_frames_depth_in_one_colour_range(predict, model, tmp_p
         colours = pictures.depth_picture(depth, facts["preview_range"])
         assert np.abs(previews[index][:48].astype(int) - colours).mean() < 10
     assert "drive.MP4: is" in predict(truncate(path), status=2)
+
+
+def test_a_relative_models_frames_are_not_scored_as_metres(model, tmp_path):
+    relative = dataclasses.replace(model, description=dataclasses.replace(model.description, metric=False))
+    for name, one in (("metres", model), ("relative", relative)):
+        predict_files(one, write_video(tmp_path / "a.mp4", FRAMES[:2]), tmp_path / name, formats="npy")
+    score = lambda name: evaluate(tmp_path / name / "a.frames", truth=tmp_path / "metres/a.frames")
+    assert score("metres").metrics["abs_rel"] == 0
+    with pytest.raises(InputError, match=r"000000\.npy: comes from a model trained on depth of unknown scale"):
+        score("relative")
 
 
 def test_video_is_turned_upright_and_playlists_are_not_followed(tmp_path):

@@ -34,6 +34,13 @@ def _column(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
+def _misspelt(name: str, header: list[str]) -> bool:
+    """Whether this extra column may be meant as an optional one, whose meaning would be dropped in silence."""
+    absent = [column for column in ("scene", "metric") if column not in header]  # Without the others, reading fails.
+    words = re.findall(r"[a-z]+", re.sub(r"(id|name)$", "", name))  # `sceneId` has lost its capital.
+    return bool(difflib.get_close_matches(name, _COLUMNS, 1, 0.8)) or any(word in absent for word in words)
+
+
 def _records(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
     """The line number and cells of each row below the header, and the separator, which the header tells."""
     if path.is_file() and path.stat().st_size > _MAX_BYTES:
@@ -48,10 +55,7 @@ def _records(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
             raise InputError(f"{path}, line {reader.line_num}: {error}") from error
         if header is None:
             continue
-        # A misspelt optional column would otherwise drop its meaning in silence.
-        if unknown := [
-            name for name in header if name not in _COLUMNS and difflib.get_close_matches(name, _COLUMNS, 1, 0.8)
-        ]:
+        if unknown := [name for name in header if name not in _COLUMNS and _misspelt(name, header)]:
             raise InputError(f"{path}: has a column {unknown[0]!r}; the columns are {', '.join(_COLUMNS)}")
         if twice := [name for name in _COLUMNS if header.count(name) > 1]:
             raise InputError(f"{path}: has two columns called {twice[0]}")

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from depthjax import lens
 from depthjax.data.frames import Asset, Frame
 from depthjax.errors import InputError
 from depthjax.ops import Camera, Pose
@@ -31,11 +32,17 @@ def _size(array: np.ndarray) -> str:
 
 
 def load_image(frame: Frame) -> np.ndarray:
-    """Decodes the image, which must have the size that its camera is for."""
+    """Decodes the image, whose size must suit its camera."""
     image = frame.image.load()
     if frame.size and image.shape[:2] != frame.size:
         raise InputError(
             f"{frame.image.origin}: is {_size(image)}, but its camera is for {frame.size[1]}x{frame.size[0]}"
+        )
+    focal, (shortest, _) = min(frame.camera.fx, frame.camera.fy), lens.focal_bounds(image.shape[:2])
+    if frame.metric and focal < shortest:  # Only metres follow the focal length.
+        raise InputError(
+            f"{frame.image.origin}: is {_size(image)}, so its camera's focal length should be at least {shortest:.0f} "
+            f"pixels, not {focal:g}. {lens.FROM_MILLIMETRES} If it is normalised, multiply it by the image's size."
         )
     return image
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from depthjax import pictures
+from depthjax import images, pictures
 from depthjax.data.examples import Example, load_example
 from depthjax.data.frames import Dataset, Frame, Split
 from depthjax.data.splits import evenly
@@ -116,7 +116,7 @@ def inspect(dataset: Dataset, split: Split) -> Inspection:
     if not examples:
         return Inspection(lines, None)
     depths = np.concatenate([[], *(e.depth[e.depth > 0] for e in examples if e.depth is not None)])
-    span, unit = None, "m" if all(example.metric for example in examples) else "(relative)"
+    span, unit = None, images.depth_unit(metric=all(example.metric for example in examples))
     if depths.size:
         near, middle, far = np.percentile(depths, (1, 50, 99))
         lines.append(f"depth percentiles 1, 50, 99 in {len(sample)} frames: {near:.2f}, {middle:.2f}, {far:.2f} {unit}")

@@ -118,5 +118,6 @@ def named_split(dataset: Dataset, name: str, held_out_of: str | None = "train", 
         raise InputError("the model was trained with data.validation=False, so it held out no validation frames")
     split = named_split(dataset, held_out_of)
     if not (held := hold_out(split.frames, rule)[1]):
-        raise InputError(f"{dataset.source}: has fewer than ten training frames, so none is held out for validation")
+        cause = "fewer than ten training frames" if len(split.frames) < 10 else "truth for only one training frame"
+        raise InputError(f"{dataset.source}: has {cause}, so none is held out for validation")
     return Split(held, len(held), own_list=split.own_list, held_out_of=held_out_of)

@@ -189,7 +189,7 @@ def _file_pair(path: Path | None, scale: float | None, truth: Asset | None, prot
         return None
     if not protocol.scaling and saved_files.is_relative(path):
         raise InputError(f"{path}: comes from a model trained on depth of unknown scale; add --median-scaling")
-    prediction, depth = saved_files.read_prediction(path, scale), truth.load()
+    prediction, depth = saved_files.read(path, scale), truth.load()
     with about(path):
         return _saved_pair(prediction, depth, protocol)
 
@@ -213,7 +213,8 @@ def of_files(
             raise InputError(f"{dataset.source}: several splits have {abridge(twice)}; score one split at a time")
         data, kind, missing = dataset.name, dataset.truth_types[truth_type], split.missing
     else:
-        known = {stem: (Asset.depth(path, scale), "", True) for stem, path in saved_files.depth_files(truth).items()}
+        paths = saved_files.depth_files(truth)
+        known = {stem: (saved_files.truth(p, scale), "", not saved_files.is_relative(p)) for stem, p in paths.items()}
         data, kind, missing = str(truth), "the files as supplied", 0
     if strays := [str(path) for stem, path in saved.items() if stem not in known]:
         where = f"this split of {data}" if isinstance(truth, tuple) else data

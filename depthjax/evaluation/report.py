@@ -88,7 +88,7 @@ def _frame(evaluation: Evaluation, rank: str, frame: FrameScore) -> str:
     size = at_width(shape, _PICTURE_WIDTH)
     # Offset by one, since 0 stands for "not scored".
     error = resize_truth(np.where(valid, 1 + np.abs(prediction - truth) / np.where(valid, truth, 1), 0), size)
-    span, unit = (truth[valid].min() / 1.01, truth[valid].max() * 1.01), "m" if case.metric else "(relative)"
+    span, unit = (truth[valid].min() / 1.01, truth[valid].max() * 1.01), images.depth_unit(metric=case.metric)
 
     def depth(values: np.ndarray) -> np.ndarray:
         return pictures.with_colour_bar(pictures.depth_picture(values, span), span, unit)

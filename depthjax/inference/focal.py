@@ -8,9 +8,9 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from depthjax.errors import InputError
+from depthjax.lens import FOV_RANGE_DEG, FROM_MILLIMETRES, focal_bounds, focal_length
 from depthjax.resizing import Size
 
-FOV_RANGE_DEG = (2.0, 140.0)  # Across the longer side. Wider lenses are not pinholes; longer ones are telescopes.
 _FILM_DIAGONAL_MM = math.hypot(36, 24)
 _FULL_FRAME_MM = 35.0  # A sensor's longer side, at least.
 _SAME_SHAPE = 0.02  # Raw converters trim a few rows and columns.
@@ -30,11 +30,6 @@ class Focal:
         """Refuses a guess, on which metres would depend."""
         if self.doubt:
             raise InputError(f"{self.doubt}; give --focal-px or --fov-deg (focal_px or fov_deg in Python)")
-
-
-def _bounds(size: Size) -> tuple[float, float]:
-    longest, shortest = (max(size) / 2 / math.tan(math.radians(fov) / 2) for fov in FOV_RANGE_DEG)
-    return shortest, longest
 
 
 def _positive(value: object) -> float | None:
@@ -81,7 +76,7 @@ def exif_focal(image: Image.Image) -> Focal | None:
     else:
         return None
     doubt = doubt and f"{doubt} perhaps resized, so EXIF does not give its focal length"
-    shortest, longest = _bounds(image.size)
+    shortest, longest = focal_bounds(image.size)
     return Focal(pixels, "exif", doubt) if shortest <= pixels <= longest else None
 
 
@@ -99,14 +94,13 @@ def choose_focal(
                 f"a field of view of {fov_deg:g} is implausible; give the horizontal one in degrees, from "
                 f"{FOV_RANGE_DEG[0]:g} to {FOV_RANGE_DEG[1]:g}"
             )
-        return Focal(size[1] / 2 / math.tan(math.radians(fov_deg) / 2), "fov_deg")
+        return Focal(focal_length(size[1], fov_deg), "fov_deg")
     if focal_px is not None:
-        shortest, longest = _bounds(size)
+        shortest, longest = focal_bounds(size)
         if not shortest <= focal_px <= longest:
             raise InputError(
                 f"a focal length of {focal_px:g} pixels is implausible for a {size[1]}x{size[0]} image, which allows "
-                f"{shortest:.0f} to {longest:.0f}. If it is in millimetres: pixels = millimetres * image width / "
-                "sensor width."
+                f"{shortest:.0f} to {longest:.0f}. {FROM_MILLIMETRES}"
             )
         return Focal(float(focal_px), "focal_px")
     return exif or Focal(training_focal_per_width * size[1], "training_fov")

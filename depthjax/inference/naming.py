@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from depthjax import files, images
 from depthjax.errors import InputError, abridge
-from depthjax.inference import records
-from depthjax.inference.records import ENDINGS, RECORD, VIDEO_FRAMES, VIDEO_PREVIEW, Record
+from depthjax.storage import records
+from depthjax.storage.records import ENDINGS, RECORD, VIDEO_FRAMES, VIDEO_PREVIEW, Record
 from depthjax.threads import ordered_map
 
 log = logging.getLogger(__name__)

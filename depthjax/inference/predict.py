@@ -17,12 +17,13 @@ from tqdm import tqdm
 
 from depthjax import files
 from depthjax.errors import InputError, about, abridge, require_choice
-from depthjax.inference import naming, records
+from depthjax.inference import naming
 from depthjax.inference.focal import Focal
 from depthjax.inference.model import DepthModel, decode
 from depthjax.inference.outputs import Prediction
 from depthjax.inference.scale import Known, fit_scale
 from depthjax.ops import Camera
+from depthjax.storage import records
 from depthjax.threads import WORKERS, ordered_map
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class _Job:
                 focal.require_certain()
             prediction, scale = self.predict(pixels, focal, None)
         facts = {
-            "units": "metres" if prediction.unit == "m" else "relative",
+            "units": "metres" if prediction.unit == "m" else records.RELATIVE,
             "quantity": "camera z",
             "height": pixels.shape[0],
             "width": pixels.shape[1],

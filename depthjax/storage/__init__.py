@@ -1,1 +1,1 @@
-"""The stored forms of a model: a run's description and its checkpoints."""
+"""Stored forms: a run's description, checkpoints, exported weights, and the records of predictions."""

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from depthjax import files
+from depthjax import files, images
 from depthjax.errors import InputError
 from depthjax.framing import Framing
 
@@ -30,7 +30,7 @@ class Description:
     @property
     def unit(self) -> str:
         """What the model's output is in."""
-        return "m" if self.metric else "(relative)"
+        return images.depth_unit(metric=self.metric)
 
     def to_json(self) -> dict[str, Any]:
         """The stored form."""

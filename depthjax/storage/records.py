@@ -22,9 +22,10 @@ ENDINGS = {
     "png": ".png",
     "preview": ".preview.jpg",
     "ply": ".ply",
-    "uncertainty": files.UNCERTAINTY_ENDING,
+    "uncertainty": ".uncertainty.npy",
 }
 VIDEO_PREVIEW, VIDEO_FRAMES, RECORD = ".preview.mp4", ".frames", ".json"
+RELATIVE = "relative"  # A record's `units`, unless they are metres.
 _FRAME_NUMBER = re.compile(r"(?<=/)\d{6,}(?=\.)")
 _SAME_PREDICTION_S = 60  # The longest that a record without digests precedes its outputs.
 Digests = dict[str, str]  # SHA-256, by name
@@ -54,6 +55,8 @@ class Record(NamedTuple):
     path: Path
     source: str
     entries: frozenset[str]
+    latest: frozenset[str]  # the entries that it wrote itself, and did not keep from a prediction before it
+    relative: frozenset[str]  # the kinds of output whose depth has an unknown scale
     digests: Digests | None  # None before 0.4.0
     frames: int
 
@@ -64,7 +67,11 @@ class Record(NamedTuple):
             stored = files.read_json(path := directory / f"{stem}{RECORD}")
             entries = frozenset(map(entry_of, [*stored["outputs"], *stored.get("earlier_outputs", ())]))
             digests = dict(stored["sha256"]) if "sha256" in stored else None
-            return cls(path, str(stored["input"]), entries, digests, int(stored.get("frames", 0)))
+            latest, relative = frozenset(stored["outputs"]), set(stored.get("earlier_relative", ()))
+            if stored.get("units") == RELATIVE:
+                relative |= set(map(_kind_of, digests or latest)) - set(stored.get("earlier_outputs", ()))
+            frames = int(stored.get("frames", 0))
+            return cls(path, str(stored["input"]), entries, latest, frozenset(relative), digests, frames)
         return None
 
     def own_digest(self, name: str) -> str | None:
@@ -78,6 +85,15 @@ class Record(NamedTuple):
         # Moving a file keeps its time of modification, and copying a directory renews every time of change.
         later = max(file.st_mtime - record.st_mtime, file.st_ctime - record.st_ctime) > _SAME_PREDICTION_S
         return None if later or (number and int(number[0]) >= self.frames) else files.digest(path)
+
+
+def is_relative(path: Path) -> bool:
+    """Whether a prediction wrote this file, or this frame of a video, with depth of unknown scale."""
+    places = [(path.parent, path.stem, path.name)]
+    if (folder := path.absolute().parent).name.endswith(VIDEO_FRAMES):
+        places.append((folder.parent, folder.name.removesuffix(VIDEO_FRAMES), f"{folder.name}/{path.name}"))
+    found = ((Record.read(directory, stem), name) for directory, stem, name in places)
+    return any(record and _kind_of(name) in record.relative and record.own_digest(name) for record, name in found)
 
 
 @contextlib.contextmanager
@@ -100,11 +116,13 @@ def publish(staged: Path, stem: str, source: Path, facts: dict[str, Any], earlie
     out, names = staged.parent, names_on_disk(staged, stem)
     kinds = set(map(_kind_of, names))
     kept = {name: value for name, value in earlier.items() if _kind_of(name) not in kinds}
+    before = Record.read(out, stem)
     record = {
         "format_version": FORMAT_VERSION,
         "input": str(source.resolve()),
         "outputs": sorted(set(map(entry_of, names))),
         "earlier_outputs": sorted(set(map(_kind_of, kept))),
+        "earlier_relative": sorted(before.relative.intersection(map(_kind_of, kept))) if before else [],
         **facts,
         "sha256": kept | _digests(staged, names),
     }
