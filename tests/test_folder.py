@@ -1,5 +1,6 @@
 """A user's own data, and the prepared form of any data."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -79,12 +80,22 @@ def test_a_focal_length_that_is_not_in_pixels_is_refused_where_metres_depend_on_
         f"name,fx,fy,cx,cy,baseline_m,depth_scale,metric\n*,{fx},{fy},9,9,1,256,",
     )
     table.write_text(text + "true")
-    with pytest.raises(
-        InputError, match=rf"f00\.png: .* focal length should be at least \d+ pixels, not {min(fx, fy)}"
-    ):
+    with pytest.raises(InputError, match=rf"f00\.png: .* its f[xy] should be over .* pixels, not {min(fx, fy)}"):
         load_all(source)
     table.write_text(text + "false")
     assert load_all(source)[0].camera.fx == fx
+
+
+@pytest.mark.parametrize(("factors", "refused"), [((2, 2), True), ((0.5, 0.5), True), ((1, 0.3), False)])
+def test_a_shared_camera_for_another_image_size_is_refused(tmp_path, factors, refused):
+    source = write_folder(tmp_path, 2)
+    camera = load_all(source)[0].camera.resized(*factors)
+    header, row = "name,fx,fy,cx,cy,baseline_m,depth_scale", ",".join(map(str, [*camera, 1, 256]))
+    (tmp_path / "train/cameras.csv").write_text(f"{header}\n*,{row}")
+    with pytest.raises(InputError, match="png: is 96x32, far from") if refused else contextlib.nullcontext():
+        assert load_all(source)[1].camera == camera
+    (tmp_path / "train/cameras.csv").write_text(f"{header}\nf00,{row}\nf01,{row}")
+    assert load_all(source)[1].camera == camera
 
 
 def test_odd_names_and_stray_files_change_nothing(tmp_path):
@@ -159,7 +170,7 @@ def _pickle_depth(split):
         (lambda s: save_image(s / "right/f01.png", np.ones((9, 9, 3), np.uint8)), "right/f01.png: is 9x9"),
         (lambda s: shutil.copy(s / "left/f01.png", s / "left/f01.jpg"), "have the same name"),
         (
-            lambda s: (s / "cameras.csv").write_text("name,fx,fy,cx,cy,baseline_m\n*,50,50,1,1,1"),
+            lambda s: (s / "cameras.csv").write_text("name,fx,fy,cx,cy,baseline_m\n*,50,50,48,16,1"),
             "f00.png: holds integers",
         ),
         (lambda s: (s / "cameras.csv").write_text("name,fx,fy,cx,cy\n*,1,1,1,1"), "no baseline_m for f00"),

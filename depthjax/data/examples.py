@@ -38,12 +38,13 @@ def load_image(frame: Frame) -> np.ndarray:
         raise InputError(
             f"{frame.image.origin}: is {_size(image)}, but its camera is for {frame.size[1]}x{frame.size[0]}"
         )
-    focal, (shortest, _) = min(frame.camera.fx, frame.camera.fy), lens.focal_bounds(image.shape[:2])
-    if frame.metric and focal < shortest:  # Only metres follow the focal length.
-        raise InputError(
-            f"{frame.image.origin}: is {_size(image)}, so its camera's focal length should be at least {shortest:.0f} "
-            f"pixels, not {focal:g}. {lens.FROM_MILLIMETRES} If it is normalised, multiply it by the image's size."
-        )
+    for name, focal, side in (("fx", frame.camera.fx, image.shape[1]), ("fy", frame.camera.fy, image.shape[0])):
+        # Only metres follow the focal length.
+        if frame.metric and focal < (shortest := lens.focal_length(side, lens.FOV_RANGE_DEG[1])):
+            raise InputError(
+                f"{frame.image.origin}: is {_size(image)}, so its {name} should be over {shortest:.1f} pixels, not "
+                f"{focal:g}. {lens.FROM_MILLIMETRES} If it is normalised, multiply it by the image's size."
+            )
     return image
 
 

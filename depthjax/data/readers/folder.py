@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from depthjax import files, images
+from depthjax import files, images, lens
 from depthjax.data.camera_table import CameraRow, read_cameras
 from depthjax.data.frames import DEPTH, Asset, Dataset, Frame, Split, ViewAsset
 from depthjax.errors import InputError, abridge
+from depthjax.ops import Camera
+from depthjax.resizing import Size
 
 _SIZE_TOLERANCE = 0.05  # KITTI's frames differ by 1%.
 
@@ -62,12 +64,12 @@ def _beside(folder: Path, suffixes: Collection[str], stems: Collection[str]) -> 
     return found
 
 
-def _same_scale_as(first: Path) -> Callable[[Path], Asset]:
+def _same_scale_as(first: Path, camera: Camera) -> Callable[[Path], Asset]:
     """Makes the assets of images that share a row with `first`. Its focal length fits crops, but no resized copies."""
-    examples: list[tuple[Path, tuple[int, ...]]] = []  # the first image decoded in each shape, and its size
+    examples: list[tuple[Path, Size]] = []  # the first image decoded in each shape, and its size
     lock = threading.Lock()
 
-    def check(path: Path, size: tuple[int, ...]) -> None:
+    def check(path: Path, size: Size) -> None:
         for other, other_size in examples:
             short, long = np.sort(size) / np.sort(other_size)
             if abs(short / long - 1) >= _SIZE_TOLERANCE:  # Another shape.
@@ -78,6 +80,11 @@ def _same_scale_as(first: Path) -> Callable[[Path], Asset]:
                     "have the camera of the row *; give those of one size their own rows"
                 )
             return
+        if lens.suits_another_size(camera, size):
+            raise InputError(
+                f"{path}: is {size[1]}x{size[0]}, far from twice the cx and cy of the row *, {camera.cx:g} and "
+                f"{camera.cy:g}. If it was resized, scale fx, fy, cx and cy too; if it is a crop, give it its own row"
+            )
         examples.append((path, size))
 
     def load(path: Path) -> np.ndarray:
@@ -111,7 +118,7 @@ def _split(folder: Path) -> Split:
         if id(row) in sharing:
             image = sharing[id(row)](path)
         elif row.metric:  # Without metres, the focal length hardly matters.
-            sharing[id(row)] = _same_scale_as(path)
+            sharing[id(row)] = _same_scale_as(path, row.camera)
         frames.append(Frame(name, row.scene, row.camera, image, truths, views, row.metric))
     absent = sorted({*absent, *depth.keys() - left.keys()})
     advice = f"{folder / 'left'} has no image for {abridge(absent)}." if absent else ""
