@@ -28,11 +28,14 @@ def start(arguments: Sequence[object], devices: int | None = 1, prelude: str = "
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-def start_hosts(arguments: Sequence[object], hosts: int, devices: int) -> list[subprocess.Popen[str]]:
-    """One training run over several processes on loopback."""
+def start_hosts(
+    arguments: Sequence[object], hosts: int, devices: int, last: Sequence[object] | None = None
+) -> list[subprocess.Popen[str]]:
+    """One training run over several processes on loopback. The `last` may have other arguments."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         peers = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", hosts]
-    return [start([*arguments, *peers, "--process-id", index], devices) for index in range(hosts)]
+    commands = [*[arguments] * (hosts - 1), last or arguments]
+    return [start([*command, *peers, "--process-id", index], devices) for index, command in enumerate(commands)]
 
 
 def finish(process: subprocess.Popen[str], status: int = 0) -> str:

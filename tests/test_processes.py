@@ -8,8 +8,9 @@ import time
 import pytest
 
 from depthjax.training import train
+from depthjax.training.cost import plan_for
 from experiments.processes import finish, kill_once, latest_step, start, start_hosts
-from tests.helpers import SMALL_NET, as_arguments, assert_trees_close, logged, micro, saved, write_folder
+from tests.helpers import SMALL_NET, as_arguments, assert_trees_close, logged, micro, saved, truncate, write_folder
 
 WITHOUT_TENSORFLOW = "sys.modules['tensorflow'] = None"
 
@@ -77,6 +78,55 @@ def test_sigterm_on_one_host_saves_and_ends_both(tmp_path):
     hosts[1].send_signal(signal.SIGTERM)
     assert "the same command resumes it" in "".join(map(finish, hosts))
     assert 0 < latest_step(tmp_path) == max(logged(tmp_path, "loss")) < 20_000
+
+
+def two_hosts(root, first, second):
+    commands = [[*as_arguments(micro(changes=changes)), "--workdir", root / "run"] for changes in (first, second)]
+    return start_hosts(commands[0], 2, 1, commands[1])
+
+
+def test_sigterm_ends_hosts_that_are_starting_up(tmp_path):
+    hosts = two_hosts(tmp_path, {}, {})
+    while not (tmp_path / "run/.lock").exists() and hosts[0].poll() is None:
+        time.sleep(0.01)
+    for host in hosts:
+        host.send_signal(signal.SIGTERM)
+    for host in hosts:
+        finish(host, -signal.SIGTERM)
+
+
+def test_hosts_with_other_settings_are_refused(tmp_path):
+    for host in two_hosts(tmp_path, {"seed": 1}, {"seed": 2}):
+        assert "seed: 1 and 2" in finish(host, 2)
+
+
+def test_hosts_with_other_depth_under_the_same_names_are_refused(tmp_path):
+    settings = ({"data.sources": (write_folder(tmp_path / str(scale), scale=scale),)} for scale in (256, 1000))
+    for host in two_hosts(tmp_path, *settings):
+        assert "1000: has other frames than on host 0; their mean depth is" in finish(host, 2)
+
+
+def test_a_frame_that_one_host_cannot_read_stops_both_and_spoils_no_checkpoint(tmp_path):
+    settings = {"num_steps": 5, "checkpoint_every": 1, "pipeline": "tfds", "data.validation": False}
+    first, second = (settings | {"data.sources": (write_folder(tmp_path / name, 40),)} for name in "ab")
+    late = plan_for(micro(changes=second), 2).sampler().indices(3)[-1]
+    broken = truncate(tmp_path / f"b/train/left/f{late:02d}.png")
+    for host in two_hosts(tmp_path, first, second):
+        assert f"host 1: {broken}: cannot read" in finish(host, 2)
+    assert latest_step(tmp_path / "run") == 3
+
+
+def test_a_ctrl_c_that_python_drops_still_ends_the_command():
+    dropped = """
+import signal, time, weakref
+from depthjax.cli import commands
+def wait(args):
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+    for _ in range(500):
+        time.sleep(0.01)
+commands.run_compare = wait
+"""
+    assert "Traceback" not in finish(start(["compare", "a", "b"], prelude=dropped), 130)
 
 
 def test_a_save_that_fails_gives_one_message_and_keeps_the_earlier_checkpoints(tmp_path):

@@ -188,17 +188,18 @@ def test_vkitti2_in_separate_trees(tmp_path):
         (text := tmp_path / "textgt" / scene_name / "fog").mkdir(parents=True)
         rows = [(number, camera) for number in (1, 0) for camera in (1, 0)]
         pose = lambda z: f"1 0 0 0 0 1 0 0 0 0 1 {z} 0 0 0 1"
-        (text / "intrinsic.txt").write_text(
-            "h\n" + "\n".join(f"{n} {c} {725 + c + 2 * n} 725 620.5 187" for n, c in rows)
-        )
+        (text / "intrinsic.txt").write_text("h\n" + "\n".join(f"{n} {c} {725 + c + 2 * n} 725 0.5 1" for n, c in rows))
         (text / "extrinsic.txt").write_text("h\n" + "\n".join(f"{n} {c} {pose(5 - n + 9 * c * n)}" for n, c in rows))
     right, following = (first(f"vkitti2:{tmp_path}", "train", view=view) for view in ("right", "next"))
-    assert right.camera == (725, 725, 620.5, 187)
+    assert right.camera == (725, 725, 0.5, 1)
     assert_allclose(right.depth, [[0, 12.34], [0, 655.34]], rtol=1e-6)
     assert (right.view.image[0, 0, 0], right.view.pose.baseline) == (50, pytest.approx(0.532725))
     assert (following.view.image[0, 0, 0], following.view.pose.translation.tolist()) == (100, [0, 0, -1])
     assert right.scene != first(f"vkitti2:{tmp_path}", "test").scene == "Scene01"
     assert sum(listing().expected for listing in open_dataset(f"vkitti2:{tmp_path}").splits.values()) == 21260
+    (text / "intrinsic.txt").write_text("h\n" + "\n".join(f"{n} {c} 725 725 620.5 187" for n, c in rows))
+    with pytest.raises(InputError, match="jpg: is 2x2, but its camera is for 1242x375"):
+        first(f"vkitti2:{tmp_path}", "train")
 
 
 def test_nyu_labelled_file_is_transposed_and_its_split_is_one_based(tmp_path):

@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import signal
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,7 @@ from depthjax.evaluation.api import plan as evaluation_plan
 from depthjax.inference import serving
 from depthjax.models import DepthOutput, registry
 from depthjax.storage import checkpoints, weights
-from depthjax.training import loop, train
+from depthjax.training import hosts, loop, train
 from depthjax.training.placement import JitPlacement
 from depthjax.training.plan import Plan
 from tests.helpers import (
@@ -126,6 +127,15 @@ def test_a_signal_saves_and_the_run_resumes_exactly(finished, tmp_path, monkeypa
     train(micro(changes=EVERY_TWO), tmp_path)
     assert_trees_close(saved(tmp_path), saved(finished))
     assert logged(tmp_path, "loss") == logged(finished, "loss")
+
+
+def test_mistakes_in_joining_hosts_are_explained(cli, tmp_path, monkeypatch):
+    arguments = *as_arguments(micro()), "--workdir", tmp_path
+    peers = "--coordinator", "127.0.0.1", "--num-processes", 1, "--process-id", 0
+    assert "should be HOST:PORT" in cli(*arguments, *peers, status=2)
+    monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(process_index=index) for index in (0, 1, 1)])
+    with pytest.raises(InputError, match="the hosts have 1, 2 devices"):
+        hosts.require_equal_devices()
 
 
 def test_frames_that_changed_under_their_names_are_refused_and_moved_ones_are_not(cli, tmp_path):

@@ -212,3 +212,12 @@ def test_a_stopped_video_leaves_the_earlier_outputs_as_they_were(model, tmp_path
     with pytest.raises(KeyboardInterrupt):
         predict_files(model, tmp_path / "a.mp4", tmp_path / "o", fov_deg=50)
     assert contents() == before
+
+
+def test_a_folders_videos_are_read_or_named(predict, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    write_video(folder / "a.mts", FRAMES[:3], coding={}).rename(folder / "a.ts")
+    write_video(folder / "b.3gp", FRAMES[:3])
+    (folder / "c.wmv").touch()
+    assert "c.wmv cannot be read in that format; convert to MP4" in predict(folder)
+    assert [record(tmp_path / "o" / stem)["frames"] for stem in "ab"] == [3, 3]

@@ -1,7 +1,9 @@
 """The `depthjax` command."""
 
 import logging
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 from tqdm import tqdm
@@ -15,9 +17,12 @@ class _AboveProgressBars(logging.Handler):
         tqdm.write(self.format(record), sys.stderr)
 
 
-def _unless_cancelled_io(unraisable: "sys.UnraisableHookArgs") -> None:
-    """When a checkpoint's read or write fails, each of its other transfers prints a traceback as it is dropped."""
-    if str(unraisable.exc_value) != "Event loop is closed":
+def _on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    if unraisable.exc_type is KeyboardInterrupt:
+        # Python drops a Ctrl-C that arrives in JAX's garbage-collection callback. It is sent again once that is over.
+        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
+    # When a checkpoint's read or write fails, each of its other transfers would print a traceback as it is dropped.
+    elif str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)
 
 
@@ -27,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("depthjax")
     log.handlers, log.propagate = [_AboveProgressBars()], False
     log.setLevel(logging.INFO)
-    sys.unraisablehook = _unless_cancelled_io
+    sys.unraisablehook = _on_unraisable
     try:
         from absl import logging as absl_logging
 

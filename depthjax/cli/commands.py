@@ -138,3 +138,4 @@ def run_export(args: Namespace) -> None:
     print(f"Wrote {args.out}. Its depth differs from the model's by at most {difference:.1e}, relative.")
     if args.format != "safetensors":
         print(f"It takes uint8 images [batch, {size[0]}, {size[1]}, 3] and float32 focal lengths in pixels [batch].")
+    print("Its depth is in metres." if model.metric else "Its depth is relative, as the model never saw metres.")

@@ -15,7 +15,10 @@ from depthjax.threads import ordered_map
 
 log = logging.getLogger(__name__)
 _CAMERA_SUFFIXES = frozenset({".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"})
-VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts"})
+_OTHER_VIDEO_SUFFIXES = frozenset({".wmv", ".flv", ".ogv", ".mxf"})
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".ts", ".3gp"}
+)
 
 
 def is_video(path: Path) -> bool:
@@ -40,8 +43,9 @@ def _expand(path: Path) -> Iterator[Path]:
         yield path
         return
     suffixes, entries = images.image_suffixes() | VIDEO_SUFFIXES, files.entries(path)
-    if unread := [p.name for p in entries if p.suffix.lower() in _CAMERA_SUFFIXES - suffixes]:
-        log.warning(f"{path}: {abridge(unread)} cannot be read in that format; convert to JPEG")
+    for others, remedy in ((_CAMERA_SUFFIXES - suffixes, "JPEG"), (_OTHER_VIDEO_SUFFIXES, "MP4")):
+        if unread := [p.name for p in entries if p.suffix.lower() in others]:
+            log.warning(f"{path}: {abridge(unread)} cannot be read in that format; convert to {remedy}")
     if not (found := [p for p in entries if p.suffix.lower() in suffixes and p.is_file() and not _is_output(p)]):
         raise InputError(f"{path}: has no images or videos; folders inside it are not searched")
     yield from found

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
+import depthjax
 from depthjax import config as configs
 from depthjax.errors import InputError, require_choice
 from depthjax.evaluation import PROTOCOLS
 from depthjax.losses import DEPTH_LOSSES
 from depthjax.models import registry
+from depthjax.training import hosts
 from depthjax.training.corpus import NO_TRUTH
 
 _CHOICES = {
@@ -67,11 +70,12 @@ _RULES: dict[str, tuple[Callable[[Any], bool], tuple[str, ...]]] = {
     "(near, far)": (lambda value: _numbers(value) and len(value) == 2 and value[0] < value[1], ("model.depth_range",)),
 }
 
+_PLACES = ("data.sources", "data.split_dir", "backbone_weights", "init_from")
 # These change how a run is carried out or watched, and not what it has learned so far.
 _MAY_CHANGE = (
     *("num_steps", "log_every", "checkpoint_every", "keep_checkpoints", "max_skipped_steps", "tensorboard"),
     *("parallel", "pipeline", "dtype", "accumulate", "model.remat", "validation.every"),
-    *("data.sources", "data.split_dir", "backbone_weights", "init_from"),
+    *_PLACES,
 )
 
 
@@ -122,3 +126,15 @@ def check_same_run(stored: Mapping[str, Any], config: ConfigDict, workdir: objec
             f"{workdir}: holds a run with other settings.{lines}\n"
             "Use the run's settings, or a new --workdir; --config.init_from starts one from these weights."
         )
+
+
+def check_on_all_hosts(config: ConfigDict) -> None:
+    """Checks each host's config, and that they differ only in where files are."""
+    hosts.require_equal_devices()
+    hosts.together(lambda: check_config(config, jax.device_count()))
+    own = {key: value for key, value in configs.flatten(config).items() if key not in _PLACES}
+    first, *others = hosts.gather(own | {"depthjax's version": depthjax.__version__})
+    for index, other in enumerate(others, 1):
+        if changed := [key for key in first | other if first.get(key) != other.get(key)]:
+            lines = "".join(f"\n  {key}: {first.get(key)!r} and {other.get(key)!r}" for key in changed)
+            raise InputError(f"hosts 0 and {index} have other settings; run the same command on each.{lines}")

@@ -1,18 +1,22 @@
 """Agreement between hosts. The first does all reading and writing in the work directory, and tells the others."""
 
+import collections
 import contextlib
 import ipaddress
 import json
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from depthjax.errors import InputError
+
+T = TypeVar("T")
+MISTAKES = (InputError, OSError)  # What a user can correct, and what one host may meet alone.
 
 
 def connect(coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None) -> None:
@@ -23,7 +27,9 @@ def connect(coordinator: str | None = None, num_processes: int | None = None, pr
     options: dict[str, Any] = {}
     if coordinator:
         options["cluster_detection_method"] = "deactivate"
-        host = coordinator.rpartition(":")[0].strip("[]")
+        host, _, port = coordinator.rpartition(":")
+        if not (host := host.strip("[]")) or not port.isdecimal() or not 0 < int(port) < 2**16:
+            raise InputError(f"--coordinator is {coordinator!r}; it should be HOST:PORT")
         with contextlib.suppress(ValueError):  # JAX would listen on every interface, even for a run on one machine.
             if host == "localhost" or ipaddress.ip_address(host).is_loopback:
                 options["coordinator_bind_address"] = coordinator
@@ -31,6 +37,16 @@ def connect(coordinator: str | None = None, num_processes: int | None = None, pr
         jax.distributed.initialize(coordinator, num_processes, process_id, **options)
     except ValueError as error:
         raise InputError(f"cannot join the other hosts: {error} See --coordinator.") from error
+    # JAX has just put its own handler in the place of Python's, and that only notes the signal.
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+
+
+def require_equal_devices() -> None:
+    """Every exchange between hosts needs that."""
+    counts = collections.Counter(device.process_index for device in jax.devices())
+    if len(set(counts.values())) > 1:
+        found = ", ".join(str(counts[index]) for index in sorted(counts))
+        raise InputError(f"the hosts have {found} devices; each needs the same number")
 
 
 def is_first() -> bool:
@@ -65,12 +81,19 @@ def together(function: Callable[[], Any]) -> list[Any]:
         return [function()]
     try:
         outcome = {"value": function()}
-    except (InputError, OSError) as error:
+    except MISTAKES as error:
         outcome = {"error": str(error)}
     outcomes = gather(outcome)
-    if failed := [outcome["error"] for outcome in outcomes if "error" in outcome]:
+    if failed := [f"host {index}: {outcome['error']}" for index, outcome in enumerate(outcomes) if "error" in outcome]:
         raise InputError(failed[0])
     return [outcome["value"] for outcome in outcomes]
+
+
+def on_each(function: Callable[[], T]) -> T:
+    """Like `together`, but each host keeps its own result, which may be anything."""
+    results: list[T] = []
+    together(lambda: results.append(function()))
+    return results[0]
 
 
 def on_first(function: Callable[[], Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -43,6 +44,17 @@ def memory_advice() -> Iterator[None]:
         ) from error
 
 
+def _unfailing(batches: Iterator[Batch]) -> Iterator[tuple[Batch, Exception | None]]:
+    """Once a batch cannot be read, the one before stands in for it, beside the error, until all hosts have stopped."""
+    batch = hosts.on_each(lambda: next(batches))
+    try:
+        while True:
+            yield batch, None
+            batch = next(batches)
+    except hosts.MISTAKES as error:
+        yield from itertools.repeat((batch, error))
+
+
 class _Trainer:
     """Carries a run from its starting state to its end, or to a request to stop."""
 
@@ -52,6 +64,7 @@ class _Trainer:
         self.logbook: Logbook | None = None
         self.saver: Saver | None = None
         self.skipped = 0
+        self.failure: Exception | None = None  # Raised at once, it would leave the other hosts waiting in a step.
 
         def open_files() -> None:
             self.saver = stack.enter_context(contextlib.closing(Saver(directory, plan.config.keep_checkpoints)))
@@ -67,8 +80,11 @@ class _Trainer:
             frames = self.plan.training_set().frames
             names = ", ".join(frames[index][0].name for index in self.plan.sampler().indices(step - 1))
             log.warning(f"step {step} was skipped, as its loss or gradient is not finite. Its examples: {names}")
-        if self.logbook:
-            self.logbook.step(step, outcome.averages if outcome.finite else {}, last=last)
+        try:
+            if self.logbook and not self.failure:
+                self.logbook.step(step, outcome.averages if outcome.finite else {}, last=last)
+        except OSError as error:
+            self.failure = error
         if self.skipped >= self.config.max_skipped_steps:
             raise InputError(
                 f"training stopped at step {step}: {self.skipped} steps in a row had a loss or gradient that is not "
@@ -80,15 +96,25 @@ class _Trainer:
         """Logs scores and pictures, and returns abs_rel."""
         model = DepthModel(self.module, jax.device_put(variables), self.plan.description)
         scores = validation.validate(model, self.plan.parts, self.config.validation)
-        if self.logbook and scores:
-            self.logbook.scalars(step, {f"validation/{name}": value for name, value in scores.items()})
-            log.info(f"step {step}: validation abs_rel {scores['abs_rel']:.4f}, delta1 {scores['delta1']:.4f}")
-        if self.logbook and self.logbook.wants_pictures:
-            self.logbook.pictures(step, validation.depth_pictures(model, self.plan.parts))
+
+        def report() -> None:
+            if self.logbook and scores:
+                self.logbook.scalars(step, {f"validation/{name}": value for name, value in scores.items()})
+                log.info(f"step {step}: validation abs_rel {scores['abs_rel']:.4f}, delta1 {scores['delta1']:.4f}")
+            if self.logbook and self.logbook.wants_pictures:
+                self.logbook.pictures(step, validation.depth_pictures(model, self.plan.parts))
+
+        hosts.on_first(report)
         return scores.get("abs_rel")
+
+    def raise_failure(self) -> None:
+        """Raises what this host has met, if anything."""
+        if self.failure:
+            raise self.failure
 
     def checkpoint(self, step: int, state: State, *, validate: bool) -> None:
         """Saves, after validating if that is due. A failed validation still saves."""
+        hosts.together(self.raise_failure)  # The state may have been trained on stand-ins.
         trees, abs_rel = self.devices.fetch(state).to_trees(), None
         try:
             abs_rel = self.validate(step, trees["variables"]) if validate else None
@@ -106,12 +132,16 @@ class _Trainer:
         pending: collections.deque[tuple[int, Outcome]] = collections.deque()
         stopping = False
         steps = range(self.start + 1, config.num_steps + 1)
-        on_host = (Inputs.of(next(batches), config.seed, first_row=rows.start) for _ in steps)
+
+        def send(item: tuple[Batch, Exception | None]) -> tuple[Inputs, Exception | None]:
+            return self.devices.shard(Inputs.of(item[0], config.seed, first_row=rows.start)), item[1]
+
         # A thread copies each batch ahead, so that a small model's step does not wait for it.
-        sent = ordered_map(self.devices.shard, on_host, 1)
+        sent = ordered_map(send, itertools.islice(_unfailing(batches), len(steps)), 1)
         with hosts.stop_requests() as requested, contextlib.closing(sent):
-            for step, inputs in zip(steps, sent, strict=True):
-                if requested.is_set():
+            for step, (inputs, unread) in zip(steps, sent, strict=True):
+                self.failure = self.failure or unread
+                if requested.is_set() or self.failure:
                     inputs = inputs._replace(stop=self.devices.shard(np.ones(rows.stop - rows.start, bool)))
                 state, outcome = train_step(state, inputs)
                 pending.append((step, outcome))
@@ -140,7 +170,7 @@ def train(config: ConfigDict, workdir: files.PathLike) -> int:
     """
     runtime.enable_compilation_cache()
     runtime.report_idle_gpu()
-    checks.check_config(config, jax.device_count())
+    checks.check_on_all_hosts(config)
     directory = files.location(workdir)
     parts = startup.open_parts(config, directory)
     with contextlib.ExitStack() as stack:
@@ -155,7 +185,7 @@ def train(config: ConfigDict, workdir: files.PathLike) -> int:
             part.report(plan.second_view, photometric=config.loss.photometric > 0)
         hardware = plan.description.environment
         log.info(f"training from step {start} on {hardware['devices']} x {hardware['device']}; the first step compiles")
-        batches = stack.enter_context(contextlib.closing(plan.batches(start)))
+        batches = stack.enter_context(contextlib.closing(hosts.on_each(lambda: plan.batches(start))))
         reached = _Trainer(plan, directory, start, stack).run(state, batches)
     ending = "finished" if reached == config.num_steps else "stopped; the same command resumes it"
     log.info(f"saved step {reached} in {workdir}: {ending}")

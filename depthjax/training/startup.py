@@ -24,6 +24,14 @@ def _has_saved(directory: epath.Path) -> bool:
     return any(checkpoints.steps(directory / kind) for kind in (LATEST, BEST))
 
 
+def _other_means(expected: dict[str, float], found: dict[str, float], wording: str) -> str:
+    """The first few that differ, for a message. `wording` places the two values."""
+    keys = [
+        key for key, value in expected.items() if not math.isclose(value, found.get(key, value), rel_tol=_SAME_MEAN)
+    ]
+    return "".join(f"; their mean {key} {wording.format(expected[key], found[key])}" for key in keys[:3])
+
+
 def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> Description:
     """A run's own description if it has saved anything, else a new one."""
     if not _has_saved(directory):
@@ -34,15 +42,11 @@ def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.
     stored = Description.of_run(directory)
     checks.check_same_run(stored.config, config, directory)
     now = plan.Plan(config, parts, stored).data_means()
-    changes = [
-        f"; their mean {name} was {earlier:.5g}, and is now {now[name]:.5g}"
-        for name, earlier in stored.data_means.items()
-        if not math.isclose(earlier, now.get(name, earlier), rel_tol=_SAME_MEAN)
-    ]
+    changes = _other_means(stored.data_means, now, "was {:.5g}, and is now {:.5g}")
     if changes or stored.data_digest != corpus.digest(parts):
         raise InputError(
             f"{directory}: was trained on other frames, from {', '.join(stored.config['data']['sources'])}"
-            f"{''.join(changes[:3])}. Use those, or a new --workdir; --config.init_from starts one from these weights."
+            f"{changes}. Use those, or a new --workdir; --config.init_from starts one from these weights."
         )
     origin = {key: stored.config[key] for key in ("init_from", "backbone_weights")}
     for key in (key for key in origin if config[key] and config[key] != origin[key]):
@@ -56,18 +60,24 @@ def open_parts(config: ConfigDict, directory: epath.Path) -> list[corpus.Part]:
     rule = hosts.on_first(
         lambda: Description.of_run(directory).hold_out_rule if _has_saved(directory) else HOLD_OUT_RULE
     )
-    parts: list[corpus.Part] = []
-    hosts.together(lambda: parts.extend(corpus.open_parts(config, rule)))
-    return parts
+    return hosts.on_each(lambda: corpus.open_parts(config, rule))
+
+
+def _require_the_first_hosts_frames(run: plan.Plan) -> None:
+    changes = _other_means(run.description.data_means, run.data_means(), "is {:.5g} there, and {:.5g} here")
+    if changes or corpus.digest(run.parts) != run.description.data_digest:
+        sources = ", ".join(run.config.data.sources)
+        raise InputError(
+            f"{sources}: has other frames than on host 0{changes}. Give each host the same, whole dataset."
+        )
 
 
 def settle(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> plan.Plan:
     """The plan that all hosts follow."""
     stored = hosts.on_first(lambda: _description(config, parts, directory).to_json())
-    description = Description.from_json(stored, directory / FILE)
-    if len(set(hosts.gather(corpus.digest(parts)))) > 1:
-        raise InputError("the hosts see different frames; give each the whole dataset")
-    return plan.Plan(config, parts, description)
+    run = plan.Plan(config, parts, Description.from_json(stored, directory / FILE))
+    hosts.together(lambda: None if hosts.is_first() else _require_the_first_hosts_frames(run))
+    return run
 
 
 def starting_state(run: plan.Plan, directory: epath.Path) -> states.State:

@@ -16,6 +16,7 @@ SCENES = {"Scene01": 447, "Scene02": 233, "Scene06": 270, "Scene18": 339, "Scene
 TEST_SCENE = min(SCENES, key=seeded_rank)
 _VARIANTS = 10
 _BASELINE = 0.532725
+_SIZES = {(620.5, 187.0): (375, 1242)}  # The released principal point is the centre of the released images.
 _SKY_M = 655.345  # Just below 65535 cm, the far plane.
 
 
@@ -67,7 +68,8 @@ def _variant(scene: str, variant: str, roots: list[Path]) -> list[Frame]:
         if following := left.get(f"rgb_{number + 1:05d}"):
             views["next"] = ViewAsset(Asset.image(following), _motion(poses, number))
         camera = Camera(*cameras[number].tolist())
-        frames.append(Frame(f"{scene}_{variant}_{digits}", scene, camera, Asset.image(path), truths, views))
+        name, size = f"{scene}_{variant}_{digits}", _SIZES.get((camera.cx, camera.cy))
+        frames.append(Frame(name, scene, camera, Asset.image(path), truths, views, size=size))
     return frames
 
 
