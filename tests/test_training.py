@@ -129,6 +129,11 @@ def test_a_signal_saves_and_the_run_resumes_exactly(finished, tmp_path, monkeypa
     assert logged(tmp_path, "loss") == logged(finished, "loss")
 
 
+def test_a_log_that_cannot_be_written_stops_the_run(cli, tmp_path, monkeypatch):
+    before_each_step(monkeypatch, lambda step: step == 1 and (tmp_path / "metrics.jsonl").mkdir())
+    assert "metrics.jsonl" in cli(*as_arguments(micro(changes={"num_steps": 20_000})), "--workdir", tmp_path, status=2)
+
+
 def test_mistakes_in_joining_hosts_are_explained(cli, tmp_path, monkeypatch):
     arguments = *as_arguments(micro()), "--workdir", tmp_path
     peers = "--coordinator", "127.0.0.1", "--num-processes", 1, "--process-id", 0
