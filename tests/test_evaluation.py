@@ -118,7 +118,8 @@ def oracle_data(root, depths):
     for index, depth in enumerate(depths):
         save_image(root / f"test/left/{index}.png", np.stack([depth] * 3, -1).astype(np.uint8))
         save_image(root / f"test/depth/{index}.png", depth.astype(np.uint16))
-    (root / "test/cameras.csv").write_text("name,fx,fy,cx,cy,depth_scale\n*,700,700,600,180,1")
+    rows = (f"{index},700,700,{depth.shape[1] / 2},{len(depth) / 2},1" for index, depth in enumerate(depths))
+    (root / "test/cameras.csv").write_text("\n".join(["name,fx,fy,cx,cy,depth_scale", *rows]))
     return f"folder:{root}"
 
 
@@ -334,6 +335,10 @@ def test_predictions_are_scored_in_the_units_that_predict_recorded(model, tmp_pa
     assert abs_rel(relative, "npy", median_scaling=True) == abs_rel(model, "npy", median_scaling=True)
     predict_files(relative, photo, tmp_path / "png", formats="npy")
     assert abs_rel(model, "png") == pytest.approx(abs_rel(model, "npy"), abs=1e-3)  # Not the .npy that is left.
+    predict_files(model, photo, tmp_path / "png", formats="ply")
+    assert evaluate(tmp_path / "png", truth=tmp_path / "mm", depth_scale=1000).metrics["abs_rel"] == abs_rel(
+        model, "png"
+    )
     predict_files(relative, photo, tmp_path / "npy", formats="preview")
     assert evaluate(tmp_path / "npy", truth=tmp_path / "mm", depth_scale=1000).frames
     predict_files(relative, photo, tmp_path / "npy", formats="npy")
@@ -350,6 +355,13 @@ def test_predictions_serve_as_truth_in_their_own_units(model, tmp_path):
     relative = dataclasses.replace(model, description=dataclasses.replace(model.description, metric=False))
     for name, one, kind in (("npy", model, "npy"), ("png", model, "png"), ("relative", relative, "npy")):
         predict_files(one, photo, tmp_path / name, formats=kind)
+    np.save(tmp_path / "png/a.uncertainty.npy", np.ones((2, 2)))
     assert evaluate(tmp_path / "npy", truth=tmp_path / "png", depth_scale=1000).metrics["abs_rel"] < 1e-3
     with pytest.raises(InputError, match="the truth of a has an unknown scale"):
         evaluate(tmp_path / "npy", truth=tmp_path / "relative")
+
+
+def test_a_second_dataset_is_refused_and_not_dropped(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli("eval", "--model", "run", "--data", "folder:a", "--data", "folder:b", "--protocol", "plain")
+    assert "--data: is given twice" in capsys.readouterr().err

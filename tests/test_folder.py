@@ -80,7 +80,7 @@ def test_a_focal_length_that_is_not_in_pixels_is_refused_where_metres_depend_on_
         f"name,fx,fy,cx,cy,baseline_m,depth_scale,metric\n*,{fx},{fy},9,9,1,256,",
     )
     table.write_text(text + "true")
-    with pytest.raises(InputError, match=rf"f00\.png: .* its f[xy] should be over .* pixels, not {min(fx, fy)}"):
+    with pytest.raises(InputError, match=rf"f00\.png: .* its f[xy] .* should be over .* pixels, not {min(fx, fy)}"):
         load_all(source)
     table.write_text(text + "false")
     assert load_all(source)[0].camera.fx == fx
@@ -93,7 +93,7 @@ def test_a_shared_camera_for_another_image_size_is_refused(tmp_path, factors, re
     header, row = "name,fx,fy,cx,cy,baseline_m,depth_scale", ",".join(map(str, [*camera, 1, 256]))
     (tmp_path / "train/cameras.csv").write_text(f"{header}\n*,{row}")
     with pytest.raises(InputError, match="png: is 96x32, far from") if refused else contextlib.nullcontext():
-        assert load_all(source)[1].camera == camera
+        assert load_example(open_dataset(source).split("train").frames[0]).camera == camera
     (tmp_path / "train/cameras.csv").write_text(f"{header}\nf00,{row}\nf01,{row}")
     assert load_all(source)[1].camera == camera
 

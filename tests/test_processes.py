@@ -95,15 +95,26 @@ def test_sigterm_ends_hosts_that_are_starting_up(tmp_path):
         finish(host, -signal.SIGTERM)
 
 
+def test_ctrl_c_on_one_host_that_is_starting_up_leaves_none_waiting(tmp_path):
+    hosts = two_hosts(tmp_path, {}, {})
+    while not (tmp_path / "run/.lock").exists() and hosts[0].poll() is None:
+        time.sleep(0.01)
+    hosts[1].send_signal(signal.SIGINT)
+    finish(hosts[1], 130)
+    finish(hosts[0], 1)
+
+
 def test_hosts_with_other_settings_are_refused(tmp_path):
     for host in two_hosts(tmp_path, {"seed": 1}, {"seed": 2}):
         assert "seed: 1 and 2" in finish(host, 2)
 
 
-def test_hosts_with_other_depth_under_the_same_names_are_refused(tmp_path):
-    settings = ({"data.sources": (write_folder(tmp_path / str(scale), scale=scale),)} for scale in (256, 1000))
-    for host in two_hosts(tmp_path, *settings):
-        assert "1000: has other frames than on host 0; their mean depth is" in finish(host, 2)
+@pytest.mark.parametrize(("split", "role"), [("train", "training"), ("validation", "validation")])
+def test_hosts_with_other_depth_under_the_same_names_are_refused(tmp_path, split, role):
+    sources = [write_folder(tmp_path / name, 2, splits=("train", "validation")) for name in "ab"]
+    write_folder(tmp_path / "b", 2, splits=(split,), scale=1000)
+    for host in two_hosts(tmp_path, *({"data.sources": (source,)} for source in sources)):
+        assert f"b: has other {role} frames than on host 0; their mean depth is" in finish(host, 2)
 
 
 def test_a_frame_that_one_host_cannot_read_stops_both_and_spoils_no_checkpoint(tmp_path):

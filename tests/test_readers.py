@@ -16,10 +16,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import depthjax
 from depthjax import InputError
 from depthjax.data import load_example, open_dataset
-from depthjax.data.readers import kitti, vkitti2
+from depthjax.data.readers import kitti, make3d, vkitti2
 from depthjax.data.readers.nyu import bts, labelled
 from depthjax.data.split_lists import PublishedList, read_rows
 from depthjax.lazy_tensorflow import tensorflow
+from depthjax.training import corpus
 from tests.helpers import SMALL_NET, logged, micro, save_image, truncate
 
 NYU_IMAGE = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
@@ -97,6 +98,22 @@ def test_make3d_is_split_by_the_innermost_archive(tmp_path, outer):
         save_image(tmp_path / outer / folder / f"img-{name}.jpg", NYU_IMAGE)
     dataset = open_dataset(f"make3d:{tmp_path / outer}")
     assert [[frame.name for frame in dataset.split(name).frames] for name in ("train", "test")] == [["a"], ["b"]]
+
+
+def test_make3d_test_frames_are_never_taken_for_training(tmp_path, monkeypatch):
+    monkeypatch.setitem(make3d._FRAMES, "train", 1)
+    for name in ("train", "Test"):
+        save_image(tmp_path / name / f"img-{name}.jpg", NYU_IMAGE)
+    assert [frame.name for frame in open_dataset(f"make3d:{tmp_path}").split("train").frames] == ["train"]
+    (tmp_path / "Test").rename(tmp_path / "others")
+    with pytest.raises(InputError, match="test frames may be among them"):
+        open_dataset(f"make3d:{tmp_path}").split("train")
+
+
+def test_a_truth_type_applies_only_to_datasets_that_offer_a_choice(official):
+    sources = tuple(f"{name}:{official / name}" for name in ("kitti", "make3d"))
+    parts = corpus.open_parts(micro(changes={"data.sources": sources, "data.truth_type": "raw"}))
+    assert [part.truth_type for part in parts] == ["raw", "depth"]
 
 
 def test_kitti_stereo_depth_is_focal_times_baseline_over_disparity(official):

@@ -58,6 +58,11 @@ def test_a_relative_models_frames_are_not_scored_as_metres(model, tmp_path):
     assert score("metres").metrics["abs_rel"] == 0
     with pytest.raises(InputError, match=r"000000\.npy: comes from a model trained on depth of unknown scale"):
         score("relative")
+    (tmp_path / "link").symlink_to(tmp_path / "relative/a.frames")
+    with pytest.raises(InputError, match="unknown scale"):
+        evaluate(tmp_path / "link", truth=tmp_path / "metres/a.frames")
+    predict_files(model, tmp_path / "a.mp4", tmp_path / "relative", formats="png")
+    assert score("relative").metrics["abs_rel"] < 1e-3  # The later PNGs.
 
 
 def test_video_is_turned_upright_and_playlists_are_not_followed(tmp_path):

@@ -38,8 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         from depthjax.cli import commands  # Only now, so that --help does not wait for JAX.
 
-        # Orbax logs a traceback for each failure that it then raises, and that is reported below.
+        # Orbax and its tasks log a traceback for each failure that it then raises, and that is reported below.
         absl_logging.set_verbosity(absl_logging.FATAL)
+        logging.getLogger("asyncio").setLevel(logging.CRITICAL)
 
         return getattr(commands, f"run_{args.command}")(args) or 0
     except (InputError, OSError) as error:

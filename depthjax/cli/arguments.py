@@ -10,8 +10,21 @@ _DATA = "DATASET:SOURCE"
 _OVERRIDES = "Any setting can be changed as --config.KEY=VALUE, such as --config.optimizer.learning_rate=1e-4."
 
 
+class _Once(argparse.Action):
+    """Refuses a second value, where someone might expect both to be used."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: object, _: object = None
+    ) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise argparse.ArgumentError(self, "is given twice; run the command once for each")
+        setattr(namespace, self.dest, value)
+
+
 def _add_model(parser: argparse.ArgumentParser, choice: argparse._ActionsContainer | None = None) -> None:
-    (choice or parser).add_argument("--model", required=not choice, metavar="W", help="a run, or an exported file")
+    (choice or parser).add_argument(
+        "--model", action=_Once, required=not choice, metavar="W", help="a run, or an exported file"
+    )
     parser.add_argument("--best", action="store_true", help="use the run's best checkpoint, not its latest")
     parser.add_argument("--model-class", metavar="FILE.py:CLASS", help="needed only for a model of your own")
     parser.add_argument("--iterations", type=int, metavar="N", help="of V2Depth's refiner; fewer are faster")
@@ -56,11 +69,13 @@ def _train(parser: argparse.ArgumentParser) -> None:
 def _eval(parser: argparse.ArgumentParser) -> None:
     """Score a model, or saved predictions, under a named protocol."""
     subject = parser.add_mutually_exclusive_group(required=True)
-    subject.add_argument("--predictions", metavar="DIR", help=".npy in metres, or 16-bit PNG with --depth-scale")
+    subject.add_argument(
+        "--predictions", action=_Once, metavar="DIR", help=".npy in metres, or 16-bit PNG with --depth-scale"
+    )
     _add_model(parser, subject)
     against = parser.add_mutually_exclusive_group(required=True)
-    against.add_argument("--data", metavar=_DATA)
-    against.add_argument("--truth", metavar="DIR", help="depth files with the predictions' names")
+    against.add_argument("--data", action=_Once, metavar=_DATA)
+    against.add_argument("--truth", action=_Once, metavar="DIR", help="depth files with the predictions' names")
     parser.add_argument("--protocol", required=True, metavar="P", help="such as kitti_newcrfs, kitti_bts or plain")
     parser.add_argument("--split", help="default: test; also validation, all, or NAME:N for a seeded subset")
     parser.add_argument("--truth-type", metavar="TYPE", help="for KITTI, improved or raw; default: the protocol's own")

@@ -1,6 +1,7 @@
 """Each command calls one function of the library. Imports are local, so that each loads only what it uses."""
 
 import collections
+import contextlib
 import logging
 from argparse import Namespace
 from typing import TYPE_CHECKING
@@ -65,14 +66,15 @@ def run_train(args: Namespace) -> None:
     given = {"data.sources": args.data, "data.split_dir": args.split_dir}
     config.update(settings, {key: value for key, value in given.items() if value})
     peers = args.coordinator, args.num_processes, args.process_id
-    if args.distributed or any(value is not None for value in peers):
+    if several := args.distributed or any(value is not None for value in peers):
         hosts.connect(*peers)
-        if not hosts.is_first():
+    with hosts.leaving_alone() if several else contextlib.nullcontext():
+        if several and not hosts.is_first():
             logging.getLogger("depthjax").setLevel(logging.ERROR)
-    if args.dry_run:
-        print(training.dry_run(settings))
-    else:
-        training.train(settings, args.workdir)
+        if args.dry_run:
+            print(training.dry_run(settings))
+        else:
+            training.train(settings, args.workdir)
 
 
 def _check_result_files(paths: list[str], model: str | None) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 
-from depthjax import lens
 from depthjax.data.frames import Asset, Frame
 from depthjax.errors import InputError
 from depthjax.ops import Camera, Pose
@@ -32,19 +31,12 @@ def _size(array: np.ndarray) -> str:
 
 
 def load_image(frame: Frame) -> np.ndarray:
-    """Decodes the image, whose size must suit its camera."""
+    """Decodes the image, which must have the size that its camera is for."""
     image = frame.image.load()
     if frame.size and image.shape[:2] != frame.size:
         raise InputError(
             f"{frame.image.origin}: is {_size(image)}, but its camera is for {frame.size[1]}x{frame.size[0]}"
         )
-    for name, focal, side in (("fx", frame.camera.fx, image.shape[1]), ("fy", frame.camera.fy, image.shape[0])):
-        # Only metres follow the focal length.
-        if frame.metric and focal < (shortest := lens.focal_length(side, lens.FOV_RANGE_DEG[1])):
-            raise InputError(
-                f"{frame.image.origin}: is {_size(image)}, so its {name} should be over {shortest:.1f} pixels, not "
-                f"{focal:g}. {lens.FROM_MILLIMETRES} If it is normalised, multiply it by the image's size."
-            )
     return image
 
 

@@ -11,24 +11,16 @@ from depthjax.errors import InputError
 from depthjax.storage import records
 
 
-def _superseded(array: Path) -> bool:
-    """Whether a later prediction, perhaps by another model, wrote a PNG and left this `.npy`."""
-    record = records.Record.read(array.parent, array.stem)
-    if not record or array.name in record.latest or array.with_suffix(".png").name not in record.latest:
-        return False
-    return bool(record.own_digest(array.name))
-
-
 def depth_files(directory: files.PathLike, *, prefer_npy: bool = False) -> dict[str, Path]:
     """With `prefer_npy`, a PNG beside a `.npy` of its name is taken for a rounded copy, unless it superseded that."""
     folder = files.existing_directory(directory)
     if prefer_npy:
         pngs, arrays = (files.files_by_stem(folder, (suffix,)) for suffix in (".png", ".npy"))
-        found = pngs | {stem: path for stem, path in arrays.items() if not (stem in pngs and _superseded(path))}
-        beside = {stem + records.ENDINGS["uncertainty"] for stem in found}
-        found = {stem: path for stem, path in found.items() if path.name not in beside}
+        found = pngs | {stem: p for stem, p in arrays.items() if not (stem in pngs and records.is_superseded(p))}
     else:
         found = files.files_by_stem(folder, images.DEPTH_SUFFIXES)
+    beside = {stem + records.ENDINGS["uncertainty"] for stem in found}
+    found = {stem: path for stem, path in found.items() if path.name not in beside}
     if not found:
         raise InputError(f"{directory}: has no .npy or .png files")
     return found

@@ -1,4 +1,4 @@
-"""Pictures of what a model does inside. Each is drawn if the model's extras have what it needs."""
+"""Pictures of what the built-in models do inside. Each is drawn if the model's extras have what it needs."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +12,7 @@ from depthjax import pictures
 from depthjax.errors import InputError
 from depthjax.inference.model import DepthModel
 from depthjax.inference.serving import apply
+from depthjax.models import registry
 from depthjax.models.caching import per_module
 from depthjax.ops import Camera
 from depthjax.ops.attention import attention_weights
@@ -107,7 +108,7 @@ def internal_pictures(
     """uint8 pictures by name.
 
     Args:
-      model: any loaded model.
+      model: a loaded V2Depth or PMPNet, or a subclass. Any other has no pictures.
       image: uint8 `[H, W, 3]`.
       camera: by default one with the training field of view.
       view: the real second view, to show beside the simulated one.
@@ -118,6 +119,8 @@ def internal_pictures(
     x, y = pixel or (width // 2, height // 2)
     if not (0 <= x < width and 0 <= y < height):
         raise InputError(f"the pixel {pixel} is outside the {width}x{height} image")
+    if not isinstance(model.module, tuple(registry.BUILT_IN.values())):
+        return {}  # Another model's extras mean what its author likes, whatever they are called.
     placed = model.description.framing.for_prediction((height, width), camera)
     place = (
         (np.array([x / width, y / height]) + 0.5 / np.array([width, height])) * placed.size[::-1] + placed.corner[::-1]

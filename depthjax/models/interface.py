@@ -42,3 +42,6 @@ def check_output(model: str, output: Any, shape: tuple[int, ...]) -> None:
         for values in jax.tree.leaves(getattr(output, field)):
             if values.shape != shape:
                 raise InputError(f"{model}'s {field} has shape {values.shape}; it should be the images' {shape}")
+    for name, term in output.losses.items():
+        if not isinstance(term, Term):
+            raise InputError(f"{model}'s loss {name!r} should come from depthjax.losses.masked_mean")

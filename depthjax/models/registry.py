@@ -46,6 +46,7 @@ def _class_default(field: dataclasses.Field[Any]) -> Any:
 def default(field: dataclasses.Field[Any]) -> Any:
     """A field's default as a setting, or None if that leaves it to the class. A dict would become a section."""
     value = _class_default(field)
+    value = float(value) if field.type in (float, "float") and type(value) is int else value
     return frozen(value) if is_plain(value) and not isinstance(value, dict) else None
 
 
@@ -78,6 +79,11 @@ def model_class(name: str) -> type[nn.Module]:
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise InputError(f"the model {name!r} is not a Flax linen module")
     return found
+
+
+def without_directory(name: str) -> str:
+    """What stays of a model's name when its file is moved."""
+    return name.replace("\\", "/").rpartition("/")[2]
 
 
 def build(cls: type[nn.Module], settings: Mapping[str, Any], *, dtype: Any, axis_name: str | None = None) -> nn.Module:

@@ -4,6 +4,7 @@ Files are named relative to the output directory, so a video's frame is `<stem>.
 """
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -55,8 +56,8 @@ class Record(NamedTuple):
     path: Path
     source: str
     entries: frozenset[str]
-    latest: frozenset[str]  # the entries that it wrote itself, and did not keep from a prediction before it
     relative: frozenset[str]  # the kinds of output whose depth has an unknown scale
+    superseded: frozenset[str]  # the kinds of `.npy` that are older than their PNG, and perhaps another model's
     digests: Digests | None  # None before 0.4.0
     frames: int
 
@@ -67,11 +68,12 @@ class Record(NamedTuple):
             stored = files.read_json(path := directory / f"{stem}{RECORD}")
             entries = frozenset(map(entry_of, [*stored["outputs"], *stored.get("earlier_outputs", ())]))
             digests = dict(stored["sha256"]) if "sha256" in stored else None
-            latest, relative = frozenset(stored["outputs"]), set(stored.get("earlier_relative", ()))
-            if stored.get("units") == RELATIVE:
-                relative |= set(map(_kind_of, digests or latest)) - set(stored.get("earlier_outputs", ()))
+            latest = set(map(_kind_of, digests or entries)) - set(stored.get("earlier_outputs", ()))
+            relative = {*stored.get("earlier_relative", ()), *(latest if stored.get("units") == RELATIVE else ())}
+            arrays = {kind.removesuffix(".png") + ".npy" for kind in latest if kind.endswith(".png")}
+            superseded = frozenset({*stored.get("earlier_superseded", ()), *arrays - latest})
             frames = int(stored.get("frames", 0))
-            return cls(path, str(stored["input"]), entries, latest, frozenset(relative), digests, frames)
+            return cls(path, str(stored["input"]), entries, frozenset(relative), superseded, digests, frames)
         return None
 
     def own_digest(self, name: str) -> str | None:
@@ -87,13 +89,33 @@ class Record(NamedTuple):
         return None if later or (number and int(number[0]) >= self.frames) else files.digest(path)
 
 
+@functools.lru_cache(4)
+def _read_once(directory: Path, stem: str, version: tuple[int, ...]) -> Record | None:
+    """Reading a video's record again for each of its frames would take quadratic time."""
+    return Record.read(directory, stem)
+
+
+def _records_of(path: Path) -> Iterator[tuple[Record, str]]:
+    """The records that may list this file or frame, or what it links to, each with its name there."""
+    for one in {path.absolute(), path.resolve()}:
+        places = [(one.parent, one.stem, one.name)]
+        if (folder := one.parent).name.endswith(VIDEO_FRAMES):
+            places.append((folder.parent, folder.name.removesuffix(VIDEO_FRAMES), f"{folder.name}/{one.name}"))
+        for directory, stem, name in places:
+            with contextlib.suppress(OSError):
+                status = (directory / f"{stem}{RECORD}").stat()
+                if record := _read_once(directory, stem, (status.st_ino, status.st_ctime_ns, status.st_size)):
+                    yield record, name
+
+
 def is_relative(path: Path) -> bool:
-    """Whether a prediction wrote this file, or this frame of a video, with depth of unknown scale."""
-    places = [(path.parent, path.stem, path.name)]
-    if (folder := path.absolute().parent).name.endswith(VIDEO_FRAMES):
-        places.append((folder.parent, folder.name.removesuffix(VIDEO_FRAMES), f"{folder.name}/{path.name}"))
-    found = ((Record.read(directory, stem), name) for directory, stem, name in places)
-    return any(record and _kind_of(name) in record.relative and record.own_digest(name) for record, name in found)
+    """Whether a prediction wrote this file with depth of unknown scale."""
+    return any(_kind_of(name) in record.relative and record.own_digest(name) for record, name in _records_of(path))
+
+
+def is_superseded(path: Path) -> bool:
+    """Whether a prediction wrote this `.npy`, and a later one a PNG alone."""
+    return any(_kind_of(name) in record.superseded and record.own_digest(name) for record, name in _records_of(path))
 
 
 @contextlib.contextmanager
@@ -116,13 +138,14 @@ def publish(staged: Path, stem: str, source: Path, facts: dict[str, Any], earlie
     out, names = staged.parent, names_on_disk(staged, stem)
     kinds = set(map(_kind_of, names))
     kept = {name: value for name, value in earlier.items() if _kind_of(name) not in kinds}
-    before = Record.read(out, stem)
+    before, kept_kinds = Record.read(out, stem), set(map(_kind_of, kept))
     record = {
         "format_version": FORMAT_VERSION,
         "input": str(source.resolve()),
         "outputs": sorted(set(map(entry_of, names))),
-        "earlier_outputs": sorted(set(map(_kind_of, kept))),
-        "earlier_relative": sorted(before.relative.intersection(map(_kind_of, kept))) if before else [],
+        "earlier_outputs": sorted(kept_kinds),
+        "earlier_relative": sorted(before.relative & kept_kinds) if before else [],
+        "earlier_superseded": sorted(before.superseded & kept_kinds) if before else [],
         **facts,
         "sha256": kept | _digests(staged, names),
     }

@@ -13,19 +13,24 @@ from flax import traverse_util
 
 from depthjax import files
 from depthjax.errors import InputError
+from depthjax.models import registry
 from depthjax.storage.description import BEST, FILE, LATEST, LOG, Description
 
 _KEY = "depthjax"
+_SLASH = "%2F"  # Stands for one inside a name, as those of Flax's WeightNorm have.
 
 
 def to_safetensors(description: Description, variables: dict[str, Any]) -> bytes:
     """The file's bytes. It is meant to be shared, so it keeps the model's settings and none of the run's paths."""
-    model = description.model | {"name": description.model["name"].replace("\\", "/").rpartition("/")[2]}
+    model = description.model | {"name": registry.without_directory(description.model["name"])}
     config = {key: value for key, value in description.config.items() if key not in ("init_from", "backbone_weights")}
     data = {key: value for key, value in config["data"].items() if key not in ("sources", "split_dir")}
     config |= {"data": data, "model": config["model"] | {"name": model["name"]}}
     stored = dataclasses.replace(description, config=config, model=model).to_json()
-    flat = {name: np.asarray(x, order="C") for name, x in traverse_util.flatten_dict(variables, sep="/").items()}
+    flat = {
+        "/".join(name.replace("/", _SLASH) for name in path): np.asarray(x, order="C")
+        for path, x in traverse_util.flatten_dict(variables).items()
+    }
     return safetensors.numpy.save(flat, {_KEY: json.dumps(stored)})
 
 
@@ -38,7 +43,8 @@ def _read_file(path: files.PathLike) -> tuple[Description, dict[str, Any]]:
             flat = {name: file.get_tensor(name) for name in file.offset_keys()}
     except (OSError, safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise InputError(f"{path}: is neither a run's directory nor a readable safetensors file: {error}") from error
-    return description, traverse_util.unflatten_dict(flat, sep="/")
+    paths = {tuple(name.replace(_SLASH, "/") for name in key.split("/")): x for key, x in flat.items()}
+    return description, traverse_util.unflatten_dict(paths)
 
 
 def require_apart(source: files.PathLike, out: files.PathLike) -> None:

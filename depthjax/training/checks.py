@@ -114,11 +114,16 @@ def check_config(config: ConfigDict, device_count: int) -> None:
         raise InputError(f"data.weights has {len(config.data.weights)} values for {len(config.data.sources)} sources")
 
 
+def _compared(config: Mapping[str, Any] | ConfigDict) -> dict[str, Any]:
+    values = configs.flatten(config)
+    return values | {"model.name": registry.without_directory(values["model.name"])}
+
+
 def check_same_run(stored: Mapping[str, Any], config: ConfigDict, workdir: object) -> None:
     """Refuses to continue a run under other settings, and shows the difference."""
     # A setting that is newer than the run had its default there.
     defaults = configs.derive("default", {"model": config.model.name})
-    old, new = configs.flatten(defaults) | configs.flatten(stored), configs.flatten(config)
+    old, new = configs.flatten(defaults) | _compared(stored), _compared(config)
     changed = [key for key in old if key in new and old[key] != new[key] and key not in _MAY_CHANGE]
     if changed:
         lines = "".join(f"\n  {key}: {old[key]!r} in the run, {new[key]!r} now" for key in changed)
@@ -132,7 +137,7 @@ def check_on_all_hosts(config: ConfigDict) -> None:
     """Checks each host's config, and that they differ only in where files are."""
     hosts.require_equal_devices()
     hosts.together(lambda: check_config(config, jax.device_count()))
-    own = {key: value for key, value in configs.flatten(config).items() if key not in _PLACES}
+    own = {key: value for key, value in _compared(config).items() if key not in _PLACES}
     first, *others = hosts.gather(own | {"depthjax's version": depthjax.__version__})
     for index, other in enumerate(others, 1):
         if changed := [key for key in first | other if first.get(key) != other.get(key)]:

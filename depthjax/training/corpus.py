@@ -19,6 +19,7 @@ from depthjax.threads import ordered_map
 
 log = logging.getLogger(__name__)
 NO_TRUTH = "none"  # The `data.truth_type` that trains from stereo pairs alone.
+_FOR_SCORING = {"scanner_x", "ray_length"}  # Truth types that are not camera z.
 _DISPARITY_RANGE = (0.06, 0.004)  # Shares of the width; they stand in for the depth range where there is no truth.
 _SURVEYED, _COMPARED = 32, 8  # frames of each dataset
 _DEPTH_PER_BASELINE = 25  # Without stereo, the virtual view has about KITTI's proportions.
@@ -38,12 +39,12 @@ class Part:
     def of(cls, dataset: Dataset, config: ConfigDict, rule: int) -> "Part":
         """Holds out validation frames, and drops training frames that nothing would supervise."""
         data, stereo = config.data, config.loss.photometric > 0
-        named = data.truth_type if len(dataset.truth_types) > 1 and data.truth_type != NO_TRUTH else None
-        truth_type = dataset.truth_type(named)
+        if data.truth_type in _FOR_SCORING:
+            raise InputError(f"data.truth_type is {data.truth_type}, which is for scoring; models learn camera z")
+        has_choice = len(dataset.truth_types.keys() - _FOR_SCORING) > 1
+        truth_type = dataset.truth_type(data.truth_type if has_choice and data.truth_type != NO_TRUTH else None)
         split = named_split(dataset, data.split)
         frames, held = training_and_validation(dataset, data.split, rule) if data.validation else (split.frames, [])
-        if truth_type in ("scanner_x", "ray_length"):
-            raise InputError(f"data.truth_type is {truth_type}, which is for scoring; models learn camera z")
         if data.truth_type == NO_TRUTH:
             frames = [dataclasses.replace(frame, truths={}, metric=True) for frame in frames]
         if not (training := [f for f in frames if truth_type in f.truths or (stereo and "right" in f.views)]):

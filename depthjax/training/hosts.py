@@ -4,8 +4,11 @@ import collections
 import contextlib
 import ipaddress
 import json
+import os
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -39,6 +42,23 @@ def connect(coordinator: str | None = None, num_processes: int | None = None, pr
         raise InputError(f"cannot join the other hosts: {error} See --coordinator.") from error
     # JAX has just put its own handler in the place of Python's, and that only notes the signal.
     signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def leaving_alone() -> Iterator[None]:
+    """Ends the process on an exception that the other hosts do not share, so that they notice.
+
+    At an ordinary exit JAX waits five minutes for them, while they wait for this host in an exchange.
+    """
+    try:
+        yield
+    except MISTAKES:
+        raise
+    except BaseException as error:
+        if not (interrupted := isinstance(error, KeyboardInterrupt)):
+            traceback.print_exc()
+        sys.stdout.flush()
+        os._exit(130 if interrupted else 1)
 
 
 def require_equal_devices() -> None:

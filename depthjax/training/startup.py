@@ -63,20 +63,28 @@ def open_parts(config: ConfigDict, directory: epath.Path) -> list[corpus.Part]:
     return hosts.on_each(lambda: corpus.open_parts(config, rule))
 
 
-def _require_the_first_hosts_frames(run: plan.Plan) -> None:
-    changes = _other_means(run.description.data_means, run.data_means(), "is {:.5g} there, and {:.5g} here")
-    if changes or corpus.digest(run.parts) != run.description.data_digest:
-        sources = ", ".join(run.config.data.sources)
-        raise InputError(
-            f"{sources}: has other frames than on host 0{changes}. Give each host the same, whole dataset."
-        )
+def _require_the_same_means(part: corpus.Part, second_view: str | None, role: str) -> None:
+    """Compares a part's `training` frames with the first host's."""
+    with_truth = {"share of frames with truth": sum(bool(f.truths) for f in part.training) / max(len(part.training), 1)}
+    own = hosts.on_each(lambda: corpus.means([part], second_view) | with_truth)
+    changes = _other_means(hosts.gather(own)[0], own, "is {:.5g} there, and {:.5g} here")
+
+    def check() -> None:
+        if changes:
+            raise InputError(f"{part.dataset.source}: has other {role} frames than on host 0{changes}")
+
+    hosts.together(check)
 
 
 def settle(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> plan.Plan:
     """The plan that all hosts follow."""
     stored = hosts.on_first(lambda: _description(config, parts, directory).to_json())
     run = plan.Plan(config, parts, Description.from_json(stored, directory / FILE))
-    hosts.together(lambda: None if hosts.is_first() else _require_the_first_hosts_frames(run))
+    if len(set(digests := hosts.gather(corpus.digest(parts)))) > 1:
+        raise InputError("the hosts see different frames; give each the whole dataset")
+    for part in parts if len(digests) > 1 else ():
+        _require_the_same_means(part, run.second_view, "training")
+        _require_the_same_means(dataclasses.replace(part, training=part.validation), None, "validation")
     return run
 
 

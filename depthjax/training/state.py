@@ -76,6 +76,12 @@ def descend(params: Any, direction: Any, rate: jax.Array, settings: ConfigDict) 
     return optax.tree.add_scale(params, -rate, scaled)
 
 
+def _is_sown(collection: Any) -> bool:
+    """`Module.sow` appends to tuples at each call, which are outputs and not state."""
+    values = traverse_util.flatten_dict(collection).values()
+    return bool(values) and all(isinstance(value, tuple) for value in values)
+
+
 @per_module
 def _initialiser(module: nn.Module, size: tuple[int, int]) -> Callable[[Any], dict[str, Any]]:
     """A function that makes random variables from a seed. One trace gives both their shapes and their values."""
@@ -89,7 +95,7 @@ def _initialiser(module: nn.Module, size: tuple[int, int]) -> Callable[[Any], di
         key = jax.random.key(seed, impl="unsafe_rbg")
         output, variables = module.init_with_output(key, image, camera, view if registry.second_view(module) else None)
         check_output(type(module).__name__, output, image.shape[:3])
-        return dict(variables)
+        return {name: tree for name, tree in nn.meta.unbox(variables).items() if not _is_sown(tree)}
 
     return initialise
 

@@ -1,6 +1,7 @@
 """A user's own data: `ROOT/<split>/{left,right,depth}/<name>.*` and `ROOT/<split>/cameras.csv`."""
 
 import collections
+import dataclasses
 import functools
 import re
 import threading
@@ -28,8 +29,8 @@ def _loose(name: str) -> str:
     return name.lstrip("0") if name.isdigit() else name
 
 
-def _rows_by_image(table: Path, stems: Collection[str]) -> tuple[dict[str, CameraRow], list[str]]:
-    """Each image's row, and the names in the table that have no image."""
+def _rows_by_image(table: Path, stems: Collection[str]) -> tuple[dict[str, CameraRow], set[str], list[str]]:
+    """Each image's row, the images that `*` covers, and the names in the table that have no image."""
     rows = read_cameras(table)
     general = rows.pop("*", None)
     similar = collections.defaultdict(list)
@@ -45,10 +46,10 @@ def _rows_by_image(table: Path, stems: Collection[str]) -> tuple[dict[str, Camer
         elif matched.setdefault(candidates[0], rows[name]) != rows[name]:
             raise InputError(f"{table}: {name!r} and another row both mean {candidates[0]}, and their values differ")
     if general:
-        return {stem: matched.get(stem, general) for stem in stems}, absent
+        return {stem: matched.get(stem, general) for stem in stems}, set(stems) - matched.keys(), absent
     if lacking := [stem for stem in stems if stem not in matched]:
         raise InputError(f"{table}: has no row for {abridge(lacking)}; add them, or a row named *")
-    return matched, absent
+    return matched, set(), absent
 
 
 def _beside(folder: Path, suffixes: Collection[str], stems: Collection[str]) -> dict[str, Path]:
@@ -64,12 +65,25 @@ def _beside(folder: Path, suffixes: Collection[str], stems: Collection[str]) -> 
     return found
 
 
-def _same_scale_as(first: Path, camera: Camera) -> Callable[[Path], Asset]:
-    """Makes the assets of images that share a row with `first`. Its focal length fits crops, but no resized copies."""
+def _read_metric(path: Path, camera: Camera) -> np.ndarray:
+    """Decodes an image whose metres follow its focal length, so that must be in pixels."""
+    image = images.read_image(path)
+    height, width = image.shape[:2]
+    for name, focal, side in (("fx", camera.fx, width), ("fy", camera.fy, height)):
+        if focal < (shortest := lens.focal_length(side, lens.FOV_RANGE_DEG[1])):
+            raise InputError(
+                f"{path}: is {width}x{height}, so its {name} in cameras.csv should be over {shortest:.1f} pixels, not "
+                f"{focal:g}. {lens.FROM_MILLIMETRES} If it is normalised, multiply it by the image's size."
+            )
+    return image
+
+
+def _shared_reader(first: Path) -> Callable[[Path, Camera], np.ndarray]:
+    """`_read_metric` for the images under `*`, from `first` on. Its focal length fits crops, but no resized copies."""
     examples: list[tuple[Path, Size]] = []  # the first image decoded in each shape, and its size
     lock = threading.Lock()
 
-    def check(path: Path, size: Size) -> None:
+    def check(path: Path, size: Size, camera: Camera) -> None:
         for other, other_size in examples:
             short, long = np.sort(size) / np.sort(other_size)
             if abs(short / long - 1) >= _SIZE_TOLERANCE:  # Another shape.
@@ -87,15 +101,15 @@ def _same_scale_as(first: Path, camera: Camera) -> Callable[[Path], Asset]:
             )
         examples.append((path, size))
 
-    def load(path: Path) -> np.ndarray:
-        image = images.read_image(path)
+    def load(path: Path, camera: Camera) -> np.ndarray:
+        image = _read_metric(path, camera)
         with lock:
             if not examples:
-                check(first, images.read_image(first).shape[:2])
-            check(path, image.shape[:2])
+                check(first, (image if path == first else images.read_image(first)).shape[:2], camera)
+            check(path, image.shape[:2], camera)
         return image
 
-    return lambda path: Asset(path, functools.partial(load, path), is_image_file=True)
+    return load
 
 
 def _split(folder: Path) -> Split:
@@ -103,9 +117,9 @@ def _split(folder: Path) -> Split:
     left = files.files_by_stem(files.child(folder, "left"), images.image_suffixes())
     right = _beside(files.child(folder, "right"), images.image_suffixes(), left)
     depth = _beside(files.child(folder, "depth"), images.DEPTH_SUFFIXES, left)
-    rows, absent = _rows_by_image(table, left)
+    rows, covered, absent = _rows_by_image(table, left)
     frames = []
-    sharing: dict[int, Callable[[Path], Asset]] = {}  # by the row's identity; only * has several images
+    shared = next((_shared_reader(path) for name, path in left.items() if name in covered), _read_metric)
     for name, path in left.items():
         row = rows[name]
         truths = {DEPTH: Asset.depth(depth[name], row.depth_scale, (8, 16))} if name in depth else {}
@@ -115,10 +129,9 @@ def _split(folder: Path) -> Split:
                 raise InputError(f"{table}: gives no baseline_m for {name}, which has the right view {right[name]}")
             views["right"] = ViewAsset.stereo(Asset.image(right[name]), row.baseline)
         image = Asset.image(path)
-        if id(row) in sharing:
-            image = sharing[id(row)](path)
-        elif row.metric:  # Without metres, the focal length hardly matters.
-            sharing[id(row)] = _same_scale_as(path, row.camera)
+        if row.metric:  # Without metres, the focal length hardly matters.
+            load = shared if name in covered else _read_metric
+            image = dataclasses.replace(image, load=functools.partial(load, path, row.camera))
         frames.append(Frame(name, row.scene, row.camera, image, truths, views, row.metric))
     absent = sorted({*absent, *depth.keys() - left.keys()})
     advice = f"{folder / 'left'} has no image for {abridge(absent)}." if absent else ""

@@ -52,7 +52,7 @@ def read(source: str, split_dir: Path | None) -> Dataset:
             for path in paths
             for level, part in enumerate(path.parts)
             for split, pattern in _FOLDERS.items()
-            if pattern.match(part.lower())
+            if pattern.match(part.lower()) or (level and part.lower() == split)
         ]
         return max(archives, default=(0, False))[1]
 
@@ -68,6 +68,11 @@ def read(source: str, split_dir: Path | None) -> Dataset:
 
     def split(which: str) -> Split:
         frames = [frame(name) for name in sorted(photos) if is_test(name) == (which == "test")]
+        if which == "train" and len(frames) > _FRAMES[which]:
+            raise InputError(
+                f"{source}: has {len(frames)} training frames, and Make3D has {_FRAMES[which]}, so test frames may be "
+                "among them. Keep those in a directory called Test134."
+            )
         return Split(frames, _FRAMES[which], f"The rest are in {_ARCHIVES[which]}.")
 
     return Dataset("make3d", source, lazy_splits(split, _FRAMES), _TRUTH_TYPES)

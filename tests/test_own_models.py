@@ -1,0 +1,54 @@
+"""Flax modules as users write them, through training, resuming and export."""
+
+import shutil
+
+import flax.linen as nn
+import jax.numpy as jnp
+import pytest
+
+import depthjax
+from depthjax import InputError, config
+from depthjax.inference import export, internal_pictures
+from depthjax.models import DepthOutput
+from depthjax.training import train
+from tests.helpers import SMALL_NET, assert_trees_close, micro, scene
+
+
+class Idioms(nn.Module):
+    scale: float = 1
+    plain_loss: bool = False
+
+    @nn.compact
+    def __call__(self, image, camera, view=None, *, train=False):
+        boxed = nn.with_partitioning(nn.initializers.lecun_normal(), (None, None))
+        x = nn.Dense(4, kernel_init=boxed)(nn.WeightNorm(nn.Dense(4))(image))
+        self.sow("statistics", "mean", x.mean())
+        head = lambda name: self.scale * jnp.exp(nn.Dense(1, name=name)(x)[..., 0])
+        earlier = (head("auxiliary"),) if train or self.is_initializing() else ()
+        return DepthOutput(head("last"), earlier, {"l2": x.sum()} if self.plain_loss else {}, {"attention": x})
+
+
+def idioms(changes):
+    return config.update(micro(), {"model": f"{__name__}:Idioms", "data.validation": False, **changes})
+
+
+def test_common_idioms_train_resume_and_export(tmp_path):
+    for steps in (1, 2):
+        assert train(idioms({"num_steps": steps, "model.scale": 0.5}), tmp_path / "run") == steps
+    model = depthjax.load(tmp_path / "run", model_class=Idioms)
+    assert export(model, "safetensors", tmp_path / "file") == 0
+    assert_trees_close(depthjax.load(tmp_path / "file", model_class=Idioms).variables, model.variables)
+    assert internal_pictures(model, scene().image) == {}
+
+
+def test_a_loss_that_is_no_term_is_explained(tmp_path):
+    with pytest.raises(InputError, match=r"loss 'l2' should come from depthjax\.losses\.masked_mean"):
+        train(idioms({"model.plain_loss": True}), tmp_path)
+
+
+def test_a_run_resumes_after_its_models_file_has_moved(tmp_path):
+    source, _, name = SMALL_NET.rpartition(":")
+    settings = micro(changes={"num_steps": 1, "data.validation": False})
+    train(settings, tmp_path / "run")
+    settings.model.name = f"{shutil.copy(source, tmp_path)}:{name}"
+    assert train(settings, tmp_path / "run") == 1
