@@ -22,7 +22,9 @@ atexit.register(lambda: print(process_peak_mib()))
 
 def start(arguments: Sequence[object], devices: int | None = 1, prelude: str = "") -> subprocess.Popen[str]:
     """Runs the command after the Python in `prelude`, on `devices` CPU devices, or with None on the machine's own."""
-    program = f"import sys\n{prelude}\nfrom depthjax.cli import main\nsys.exit(main())"
+    # A shell's background job ignores Ctrl-C, and its children inherit that.
+    setup = "import signal, sys\nsignal.signal(signal.SIGINT, signal.default_int_handler)"
+    program = f"{setup}\n{prelude}\nfrom depthjax.cli import main\nsys.exit(main())"
     environment = os.environ | ({"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} if devices else {})
     command = [sys.executable, "-c", program, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
