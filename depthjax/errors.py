@@ -8,6 +8,9 @@ class InputError(ValueError):
     """A mistake that the user can correct. The message names the file or setting, and the cause."""
 
 
+MISTAKES = (InputError, OSError)  # These get one message, and no traceback.
+
+
 @contextlib.contextmanager
 def about(origin: object) -> Iterator[None]:
     """Names the file in errors from code that does not know it."""

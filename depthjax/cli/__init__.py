@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from depthjax.cli.arguments import parse
-from depthjax.errors import InputError
+from depthjax.errors import MISTAKES
 
 
 class _AboveProgressBars(logging.Handler):
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.getLogger("asyncio").setLevel(logging.CRITICAL)
 
         return getattr(commands, f"run_{args.command}")(args) or 0
-    except (InputError, OSError) as error:
+    except MISTAKES as error:
         print(f"depthjax: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

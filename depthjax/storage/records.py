@@ -138,7 +138,8 @@ def publish(staged: Path, stem: str, source: Path, facts: dict[str, Any], earlie
     out, names = staged.parent, names_on_disk(staged, stem)
     kinds = set(map(_kind_of, names))
     kept = {name: value for name, value in earlier.items() if _kind_of(name) not in kinds}
-    before, kept_kinds = Record.read(out, stem), set(map(_kind_of, kept))
+    kept_kinds = set(map(_kind_of, kept))
+    before = Record.read(out, stem) if kept else None
     record = {
         "format_version": FORMAT_VERSION,
         "input": str(source.resolve()),

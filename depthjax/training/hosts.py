@@ -16,10 +16,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from depthjax.errors import InputError
+from depthjax.errors import MISTAKES, InputError
 
 T = TypeVar("T")
-MISTAKES = (InputError, OSError)  # What a user can correct, and what one host may meet alone.
 
 
 def connect(coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None) -> None:

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 
 from depthjax import files, runtime
 from depthjax.data.batches import Batch
-from depthjax.errors import InputError
+from depthjax.errors import MISTAKES, InputError
 from depthjax.inference import DepthModel
 from depthjax.threads import ordered_map
 from depthjax.training import checks, hosts, startup, validation
@@ -51,7 +51,7 @@ def _unfailing(batches: Iterator[Batch]) -> Iterator[tuple[Batch, Exception | No
         while True:
             yield batch, None
             batch = next(batches)
-    except hosts.MISTAKES as error:
+    except MISTAKES as error:
         yield from itertools.repeat((batch, error))
 
 
