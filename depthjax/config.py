@@ -12,13 +12,12 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from depthjax.errors import InputError, require_choice
-from depthjax.models import registry
+from depthjax.models import V2Depth, registry
 from depthjax.models.ablations import ABLATIONS
 
 # The wheel has the configs inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_NOT_FOR_TRAINING = (*registry.SUPPLIED, "refinements")
 _MODEL = ("model", "model.name")
 
 
@@ -49,7 +48,9 @@ def model_config(name: str) -> ConfigDict:
     It has every field of the module, so a stored run does not depend on later defaults. Those that the training data
     should decide are None, and so are those whose default a run cannot store.
     """
-    fields = [field for field in dataclasses.fields(registry.model_class(name)) if field.name not in _NOT_FOR_TRAINING]
+    cls = registry.model_class(name)
+    not_for_training = (*registry.SUPPLIED, "refinements") if issubclass(cls, V2Depth) else registry.SUPPLIED
+    fields = [field for field in dataclasses.fields(cls) if field.name not in not_for_training]
     values = {field.name: None if field.name in registry.FROM_DATA else registry.default(field) for field in fields}
     return ConfigDict({"name": name, **values})
 

@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from depthjax.ops import Pose
 
 SECOND_VIEWS = ("right", "next")
+IDENTITY = Pose(np.eye(3, dtype=np.float32), np.zeros(3, np.float32))
 
 
 class View(NamedTuple):

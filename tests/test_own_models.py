@@ -1,5 +1,7 @@
 """Flax modules as users write them, through training, resuming and export."""
 
+import logging
+import re
 import shutil
 
 import flax.linen as nn
@@ -52,3 +54,47 @@ def test_a_run_resumes_after_its_models_file_has_moved(tmp_path):
     train(settings, tmp_path / "run")
     settings.model.name = f"{shutil.copy(source, tmp_path)}:{name}"
     assert train(settings, tmp_path / "run") == 1
+
+
+class Plain(nn.Module):
+    width: int
+    refinements: int = 1
+
+    @nn.compact
+    def __call__(self, image, camera, view=None, *, train=False):
+        return DepthOutput(self.refinements * jnp.exp(nn.Dense(self.width)(image).mean(-1)))
+
+
+class Renamed(Plain):
+    pass
+
+
+class Wider(Plain):
+    @nn.compact
+    def __call__(self, image, camera, view=None, *, train=False):
+        return DepthOutput(nn.Dense(self.width + 1)(image)[..., 0])
+
+
+class Demanding(nn.Module):
+    width: int
+    height: int
+    refinements: int = 1
+
+
+def test_an_unset_field_and_the_wrong_class_are_explained(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("depthjax"), "propagate", True)
+    changes = {"model": f"{__name__}:Plain", "num_steps": 1, "model.refinements": 3}
+    with pytest.raises(InputError, match=r"Plain fails without --config\.model\.width"):
+        train(idioms(changes), tmp_path)
+    train(idioms(changes | {"model.width": 2}), tmp_path)
+    assert depthjax.load(tmp_path, model_class=Plain).module.refinements == 3
+    assert "was trained as" not in caplog.text
+    assert depthjax.load(tmp_path, model_class=Renamed).module.width == 2
+    assert "Plain, and runs as Renamed" in caplog.text
+    for cls, cause in (
+        (Wider, "do not fit Wider"),
+        (Idioms, "has no setting"),
+        (Demanding, "needs the setting 'height'"),
+    ):
+        with pytest.raises(InputError, match=f"{re.escape(str(tmp_path))}, which holds .*Plain: .*{cause}"):
+            depthjax.load(tmp_path, model_class=cls)

@@ -235,6 +235,15 @@ def test_nyu_labelled_file_is_transposed_and_its_split_is_one_based(tmp_path):
         assert_array_equal([raw.depth, filled.depth], [NYU_DEPTH + 1, NYU_DEPTH + 2])
 
 
+@pytest.mark.parametrize("parents", [("", ""), ("sync", "official_splits"), ("a/b", "c")])
+def test_the_two_archives_of_nyu_bts_may_be_unpacked_apart(tmp_path, parents):
+    for split, parent, folder in zip(("train", "test"), parents, ("sync", "official_splits/test"), strict=True):
+        save_image(tmp_path / parent / folder / split / "rgb_00001.jpg", NYU_IMAGE)
+        (tmp_path / bts.LISTS[split].name).write_text(f"{split}/rgb_00001.jpg {split}/sync_depth_00001.png 518.8579")
+    dataset = open_dataset(f"nyu:{tmp_path}", tmp_path)
+    assert [dataset.split(name).frames[0].name for name in ("train", "test")] == ["train_rgb_00001", "test_rgb_00001"]
+
+
 def test_densedepth_training_maps_have_255_for_ten_metres(tmp_path):
     folder = "data/nyu2_train/den_0003b_out"
     save_image(tmp_path / folder / "7.jpg", NYU_IMAGE)

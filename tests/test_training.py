@@ -167,6 +167,17 @@ def test_frames_that_changed_under_their_names_are_refused_and_moved_ones_are_no
     assert "mean brightness was" in attempt("a", status=2)
 
 
+def test_swapped_sources_and_changed_validation_truth_are_refused_on_resuming(cli, tmp_path):
+    a, b = (write_folder(tmp_path / str(scale), 10, splits=("train",), scale=scale) for scale in (256, 512))
+    attempt = lambda *sources, **options: cli(
+        *as_arguments(micro(changes={"data.sources": sources, "num_steps": 1})), "--workdir", tmp_path / "w", **options
+    )
+    attempt(a, b)
+    assert "mean depth in source 1 was" in attempt(b, a, status=2)
+    save_image(tmp_path / "512/train/depth/f09.png", np.full((32, 96), 9, np.uint16))
+    assert "mean depth in source 2's validation frames was" in attempt(a, b, status=2)
+
+
 @pytest.mark.parametrize("stereo", [True, False])
 def test_right_images_that_changed_are_refused_only_by_a_run_that_reads_them(cli, tmp_path, stereo):
     source, right = write_folder(tmp_path / "a", splits=("train",)), tmp_path / "a/train/right"
@@ -549,6 +560,10 @@ def test_the_temporal_model_evaluates_but_does_not_predict(tmp_path):
     assert len(depthjax.evaluation.evaluate(model, SCENES, flipping).frames) == 4
     with pytest.raises(InputError, match="needs the next video frame"):
         model.predict(np.zeros((32, 96, 3), np.uint8))
+    with pytest.raises(InputError, match="needs the next video frame"):
+        depthjax.inference.export(model, "stablehlo", tmp_path / "file")
+    assert depthjax.inference.export(model, "safetensors", tmp_path / "file") == 0
+    assert_trees_close(depthjax.load(tmp_path / "file").variables, model.variables)
     with pytest.raises(InputError, match="the data has none"):
         train(micro("V2Depth", {"ablation": "tnf", "data.sources": (write_folder(tmp_path / "d"),)}), tmp_path / "x")
 

@@ -14,14 +14,14 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from depthjax.data.examples import IDENTITY, Example, load_example
+from depthjax.data.examples import Example, load_example
 from depthjax.data.frames import Frame
 from depthjax.errors import InputError
 from depthjax.framing import Framing
 from depthjax.ops import Camera
 from depthjax.resizing import resize_truth
 from depthjax.threads import ordered_map
-from depthjax.views import View
+from depthjax.views import IDENTITY, View
 
 MEMORY_LIMIT_BYTES = 8 * 2**30
 

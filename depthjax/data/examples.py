@@ -6,10 +6,8 @@ import numpy as np
 
 from depthjax.data.frames import Asset, Frame
 from depthjax.errors import InputError
-from depthjax.ops import Camera, Pose
-from depthjax.views import View
-
-IDENTITY = Pose(np.eye(3, dtype=np.float32), np.zeros(3, np.float32))
+from depthjax.ops import Camera
+from depthjax.views import IDENTITY, View
 
 
 @dataclasses.dataclass(frozen=True)

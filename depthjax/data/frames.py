@@ -105,7 +105,8 @@ class Dataset:
             raise InputError(f"{self.source}: has no split {name!r}; it has {', '.join(self.splits)}")
         split = self.splits[name]()
         if not split.frames:
-            raise InputError(f"{self.source}: found none of the {split.expected} {name} frames. {split.advice}".strip())
+            advice = f"{split.advice} If they are on disk, name the directory that they were unpacked in.".strip()
+            raise InputError(f"{self.source}: found none of the {split.expected} {name} frames. {advice}")
         return split
 
     def truth_type(self, requested: str | None) -> str:

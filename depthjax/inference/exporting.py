@@ -1,5 +1,6 @@
 """Exporting the very function that predicts, with a check that the file computes the same."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -14,11 +15,25 @@ from depthjax import files, images
 from depthjax.data import open_dataset
 from depthjax.errors import InputError, require_choice
 from depthjax.inference.model import DepthModel, load
+from depthjax.inference.serving import apply
+from depthjax.ops import Camera
 from depthjax.resizing import Size, resize_image
 from depthjax.storage import weights
+from depthjax.views import IDENTITY, View
 
 TOLERANCE = 1e-3  # The largest relative difference at any pixel.
 Run = Callable[[np.ndarray, np.ndarray], Any]  # (uint8 images [B, H, W, 3], float32 focal_px [B]) -> depth [B, H, W]
+
+
+def _runner(model: DepthModel) -> Run:
+    """`model.function`. For a model that needs the next frame, the batch's other image stands in."""
+
+    def with_next(variables: Any, image: jax.Array, focal_px: jax.Array) -> jax.Array:
+        camera = jax.vmap(lambda focal: Camera.centred(focal, *image.shape[1:3]))(focal_px)
+        view = jax.vmap(lambda other: View(other, IDENTITY, posed=False))(image[::-1])
+        return apply(model.module, variables, image, camera, view).depth
+
+    return functools.partial(jax.jit(with_next if model.required_view else model.function), model.variables)
 
 
 def _safetensors(model: DepthModel, size: Size) -> tuple[bytes, Run]:
@@ -26,7 +41,7 @@ def _safetensors(model: DepthModel, size: Size) -> tuple[bytes, Run]:
     with TemporaryDirectory() as folder:
         (path := Path(folder) / "model.safetensors").write_bytes(content)
         loaded = load(path, dtype="float32", model_class=type(model.module))
-    return content, lambda *inputs: jax.jit(loaded.function)(loaded.variables, *inputs)
+    return content, _runner(loaded)
 
 
 def _closed(model: DepthModel) -> Callable[[jax.Array, jax.Array], jax.Array]:
@@ -86,14 +101,15 @@ def export(model: DepthModel, kind: str, out: files.PathLike, *, size: Size | No
     model must be loaded in float32. Nothing is written unless the export agrees with it to `TOLERANCE`.
     """
     require_choice("the format", kind, _EXPORTERS)
-    model.require_single_image()
+    if kind != "safetensors":
+        model.require_single_image()
     size = size or natural_size(model)
     images.require_size("the export's input", *size)
     scenes = open_dataset("synthetic:train=2").split("train").frames
     pixels = np.stack([resize_image(frame.image.load(), size) for frame in scenes])
     focal_px = model.focal(size, None, None).pixels * np.array([1.0, 1.3], np.float32)
     with jax.default_matmul_precision("float32"):  # A GPU would otherwise round float32 products to ten bits.
-        expected = np.asarray(jax.jit(model.function)(model.variables, pixels, focal_px))
+        expected = np.asarray(_runner(model)(pixels, focal_px))
         content, run = _EXPORTERS[kind](model, size)
         difference = float(np.max(np.abs(np.asarray(run(pixels, focal_px)) / expected - 1)))
     if not difference <= TOLERANCE:

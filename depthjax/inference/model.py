@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -11,14 +12,16 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
+from flax.errors import FlaxError
 from jax.typing import ArrayLike
 from PIL import Image
 
 from depthjax import files, images, runtime
 from depthjax.errors import InputError, about
 from depthjax.inference.focal import Focal, choose_focal, exif_focal
-from depthjax.inference.serving import apply_framed, framed_network, network, served
+from depthjax.inference.serving import apply, apply_framed, framed_network, network, served
 from depthjax.models import V2Depth, registry
+from depthjax.models.interface import blank_inputs
 from depthjax.ops import Camera
 from depthjax.resizing import Size, resize_bilinear
 from depthjax.storage import weights
@@ -26,6 +29,7 @@ from depthjax.storage.description import Description
 from depthjax.threads import ordered_map
 from depthjax.views import View
 
+log = logging.getLogger(__name__)
 _MOST_ITERATIONS = 64  # They are unrolled, so each adds to the time to compile.
 _PREPARING = threading.Lock()  # From Python 3.12, `cached_property` lets each thread prepare its own weights.
 _DECODING = [threading.Lock() for _ in range(31)]  # A Pillow image reads its file lazily, and is not thread-safe.
@@ -231,6 +235,15 @@ class DepthModel:
         return DepthModel(self.module.clone(refinements=int(count)), self.variables, description)
 
 
+def _require_fit(model: DepthModel) -> None:
+    """Traces the module, which finds any array that it lacks or that has another shape."""
+    size, with_view = (model.description.framing.height, model.description.framing.width), bool(model.required_view)
+    try:
+        jax.eval_shape(lambda: apply(model.module, model.variables, *blank_inputs(size, with_view=with_view)))
+    except FlaxError as error:
+        raise InputError(f"the weights do not fit {type(model.module).__name__}: {error}") from error
+
+
 def load(
     source: files.PathLike,
     *,
@@ -257,6 +270,12 @@ def load(
             "that a file names. If you trust it, name it with --model-class, or model_class in Python."
         )
     cls = model_class if isinstance(model_class, type) else registry.model_class(model_class or name)
-    module = registry.build(cls, description.model, dtype=runtime.compute_dtype(dtype))
-    model = DepthModel(module, jax.device_put(variables), description)
+    compute_dtype = runtime.compute_dtype(dtype)
+    with about(f"{source}, which holds {name}"):
+        module = registry.build(cls, description.model, dtype=compute_dtype)
+        model = DepthModel(module, jax.device_put(variables), description)
+        if model_class:
+            _require_fit(model)
+    if cls.__name__ != name.rpartition(":")[2]:
+        log.warning(f"{source}: was trained as {name}, and runs as {cls.__name__}, which must compute the same")
     return model if iterations is None else model.with_iterations(iterations)

@@ -16,9 +16,12 @@ from typing import Any
 
 import flax.struct
 import jax
+import jax.numpy as jnp
 
 from depthjax.errors import InputError
 from depthjax.losses import Term
+from depthjax.ops import Camera
+from depthjax.views import IDENTITY, View
 
 SAMPLING_RNG = "sampling"
 
@@ -32,6 +35,13 @@ class DepthOutput:
     losses: dict[str, Term] = flax.struct.field(default_factory=dict)  # the model's own terms
     extras: dict[str, Any] = flax.struct.field(default_factory=dict)  # internals; jit drops those that go unused
     uncertainty: jax.Array | None = None  # [B, H, W], the expected absolute error in log depth; training fits it
+
+
+def blank_inputs(size: tuple[int, int], *, with_view: bool) -> tuple[jax.Array, Camera, View | None]:
+    """A model's arguments for one black image, where only their shapes matter."""
+    image = jnp.zeros((*size, 3))
+    row = image, Camera.centred(float(size[1]), *size), View(image, IDENTITY) if with_view else None
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
 
 
 def check_output(model: str, output: Any, shape: tuple[int, ...]) -> None:

@@ -86,12 +86,24 @@ def without_directory(name: str) -> str:
     return name.replace("\\", "/").rpartition("/")[2]
 
 
+def _required(cls: type[nn.Module]) -> list[str]:
+    fields = (field for field in dataclasses.fields(cls) if field.name not in SUPPLIED)
+    return [field.name for field in fields if _class_default(field) is dataclasses.MISSING]
+
+
+def unset(module: nn.Module) -> list[str]:
+    """The fields without a default that are None, as a config leaves them until it is given a value."""
+    return [name for name in _required(type(module)) if getattr(module, name) is None]
+
+
 def build(cls: type[nn.Module], settings: Mapping[str, Any], *, dtype: Any, axis_name: str | None = None) -> nn.Module:
     """The module with these settings, and with the type and axis if it has fields for them."""
     fields = {field.name: field for field in dataclasses.fields(cls)}
     values = {key: frozen(value) for key, value in settings.items() if key not in SUPPLIED}
     if unknown := values.keys() - fields:
         raise InputError(f"{cls.__name__} has no setting {min(unknown)!r}")
+    if absent := [key for key in _required(cls) if key not in values]:
+        raise InputError(f"{cls.__name__} needs the setting {absent[0]!r}, which is not among the stored ones")
     for key in [key for key, value in values.items() if value is None and default(fields[key]) is None]:
         if _class_default(fields[key]) is not dataclasses.MISSING:
             del values[key]

@@ -1,7 +1,7 @@
 """Mistakes in a config, found before anything is read or compiled."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -119,14 +119,19 @@ def _compared(config: Mapping[str, Any] | ConfigDict) -> dict[str, Any]:
     return values | {"model.name": registry.without_directory(values["model.name"])}
 
 
+def _differences(one: Mapping[str, Any], other: Mapping[str, Any], keys: Iterable[str], wording: str) -> str:
+    """A line for each of `keys` whose values differ. `wording` places the two."""
+    pairs = {key: (one.get(key), other.get(key)) for key in keys}
+    return "".join(f"\n  {key}: {wording.format(a, b)}" for key, (a, b) in pairs.items() if a != b)
+
+
 def check_same_run(stored: Mapping[str, Any], config: ConfigDict, workdir: object) -> None:
     """Refuses to continue a run under other settings, and shows the difference."""
     # A setting that is newer than the run had its default there.
     defaults = configs.derive("default", {"model": config.model.name})
     old, new = configs.flatten(defaults) | _compared(stored), _compared(config)
-    changed = [key for key in old if key in new and old[key] != new[key] and key not in _MAY_CHANGE]
-    if changed:
-        lines = "".join(f"\n  {key}: {old[key]!r} in the run, {new[key]!r} now" for key in changed)
+    fixed = [key for key in old if key in new and key not in _MAY_CHANGE]
+    if lines := _differences(old, new, fixed, "{!r} in the run, {!r} now"):
         raise InputError(
             f"{workdir}: holds a run with other settings.{lines}\n"
             "Use the run's settings, or a new --workdir; --config.init_from starts one from these weights."
@@ -140,6 +145,5 @@ def check_on_all_hosts(config: ConfigDict) -> None:
     own = {key: value for key, value in _compared(config).items() if key not in _PLACES}
     first, *others = hosts.gather(own | {"depthjax's version": depthjax.__version__})
     for index, other in enumerate(others, 1):
-        if changed := [key for key in first | other if first.get(key) != other.get(key)]:
-            lines = "".join(f"\n  {key}: {first.get(key)!r} and {other.get(key)!r}" for key in changed)
+        if lines := _differences(first, other, first | other, "{!r} and {!r}"):
             raise InputError(f"hosts 0 and {index} have other settings; run the same command on each.{lines}")

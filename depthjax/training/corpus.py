@@ -56,6 +56,10 @@ class Part:
             raise InputError(f"{dataset.source}: no training frame has {lack}")
         return cls(dataset, split, truth_type, training, held)
 
+    def held_out(self) -> "Part":
+        """The part with its validation frames in place of its training frames, to measure them likewise."""
+        return dataclasses.replace(self, training=self.validation)
+
     def report(self, second_view: str | None, *, photometric: bool) -> None:
         """Says what was found, and what was not."""
         split = self.split

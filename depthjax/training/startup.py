@@ -84,7 +84,7 @@ def settle(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) 
         raise InputError("the hosts see different frames; give each the whole dataset")
     for part in parts if len(digests) > 1 else ():
         _require_the_same_means(part, run.second_view, "training")
-        _require_the_same_means(dataclasses.replace(part, training=part.validation), None, "validation")
+        _require_the_same_means(part.held_out(), None, "validation")
     return run
 
 

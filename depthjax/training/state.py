@@ -13,16 +13,13 @@ from flax import serialization, traverse_util
 from ml_collections import ConfigDict
 
 from depthjax import runtime
-from depthjax.data.examples import IDENTITY
 from depthjax.errors import InputError
 from depthjax.models import registry, uncertainty
 from depthjax.models.backbones import backbone_in
 from depthjax.models.backbones.pretrained import with_backbone_weights
 from depthjax.models.caching import per_module
-from depthjax.models.interface import check_output
-from depthjax.ops import Camera
+from depthjax.models.interface import blank_inputs, check_output
 from depthjax.storage import weights
-from depthjax.views import View
 
 
 @flax.struct.dataclass
@@ -88,13 +85,11 @@ def _initialiser(module: nn.Module, size: tuple[int, int]) -> Callable[[Any], di
 
     @jax.jit
     def initialise(seed: Any) -> dict[str, Any]:
-        image = jnp.zeros((1, *size, 3))
-        row = Camera.centred(1.0 * image.shape[2], *image.shape[1:3]), View(image[0], IDENTITY)
-        camera, view = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
+        inputs = blank_inputs(size, with_view=bool(registry.second_view(module)))
         # XLA's own generator compiles several times faster than threefry, once for each of hundreds of arrays.
         key = jax.random.key(seed, impl="unsafe_rbg")
-        output, variables = module.init_with_output(key, image, camera, view if registry.second_view(module) else None)
-        check_output(type(module).__name__, output, image.shape[:3])
+        output, variables = module.init_with_output(key, *inputs)
+        check_output(type(module).__name__, output, (1, *size))
         return {name: tree for name, tree in nn.meta.unbox(variables).items() if not _is_sown(tree)}
 
     return initialise
@@ -124,7 +119,12 @@ def _with_head_as_in(template: dict[str, Any], stored: dict[str, Any]) -> dict[s
 
 def abstract_state(module: nn.Module, config: ConfigDict) -> State:
     """The state's shapes and types."""
-    variables = jax.eval_shape(_initialiser(module, tuple(config.data.image_size)), np.int32(config.seed))
+    try:
+        variables = jax.eval_shape(_initialiser(module, tuple(config.data.image_size)), np.int32(config.seed))
+    except Exception as error:  # None may be a value that the model takes, so only a failure makes it a mistake.
+        if unset := [f"--config.model.{name}" for name in registry.unset(module)]:
+            raise InputError(f"{config.model.name} fails without {', '.join(unset)}: {error!r}") from error
+        raise
     moments = jax.eval_shape(optimizer(config.optimizer).init, variables["params"])
     return State(jax.ShapeDtypeStruct((), np.int32), variables, moments)
 

@@ -36,13 +36,18 @@ def read(source: str, root: Path, split_dir: Path | None) -> Dataset:
     """Lists the frames of BTS's two lists."""
     listing = functools.cache(files.files_by_stem)
 
+    def scenes_of(name: str, scenes: set[str]) -> Path:
+        """Each archive may have been unpacked into a directory of its own."""
+        places = (folder / _FOLDERS[name] for folder in files.directories(files.local(source), 2))
+        return next((p for p in places if any(s.name in scenes for s in files.entries(p))), root / _FOLDERS[name])
+
     def split(name: str) -> Split:
         rows = read_rows(LISTS[name].locate(split_dir, root, files.local(source)))
         listed = {PurePosixPath(fields[0]) for _, fields in rows}
-        frames = []
+        frames, parent = [], scenes_of(name, {path.parent.name for path in listed})
         for path in sorted(listed):
             folder = path.parent.name
-            found = listing(root / _FOLDERS[name] / folder, (".jpg", ".png"))
+            found = listing(parent / folder, (".jpg", ".png"))
             if image := found.get(path.stem):
                 depth = found.get(path.stem.replace("rgb_", "sync_depth_"))
                 truths = {"raw": Asset.depth(depth, 1000)} if depth else {}
