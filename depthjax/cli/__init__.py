@@ -1,5 +1,6 @@
 """The `depthjax` command."""
 
+import gc
 import logging
 import signal
 import sys
@@ -33,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.handlers, log.propagate = [_AboveProgressBars()], False
     log.setLevel(logging.INFO)
     sys.unraisablehook = _on_unraisable
+    # Importing and tracing make objects that stay, and each full collection would go through all of them again.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
     try:
         from absl import logging as absl_logging
 
