@@ -28,8 +28,9 @@ ON_CARD = bool(os.environ.get("DEPTHJAX_TEST_GPU"))
 
 @pytest.fixture(autouse=True)
 def _card(monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS", raising=False)
-    if not ON_CARD:
+    if ON_CARD:
+        monkeypatch.delenv("XLA_FLAGS", raising=False)
+    else:
         by_xla = jax.nn.dot_product_attention
         monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *arrays, implementation: by_xla(*arrays))
         for module in (devices, tuning):

@@ -16,7 +16,8 @@ from depthjax.data.batches import stack, to_row
 from depthjax.evaluation import Result, sparsification
 from depthjax.framing import Framing
 from depthjax.training import state as states
-from tests.helpers import SCENES, SMALL_NET, as_arguments, logged, micro, saved, scene, write_folder
+from experiments.processes import finish, start
+from tests.helpers import SCENES, SMALL_NET, as_arguments, logged, micro, save_image, saved, scene, write_folder
 
 RNG = np.random.default_rng(0)
 
@@ -149,13 +150,20 @@ def test_the_uncertainty_ranks_errors_on_unseen_scenes(cli, uncertain, tmp_path)
     assert f"<th>50%</th><td>{curve['by_uncertainty'][10]:.4f}" in (tmp_path / "r.html").read_text()
 
 
+def test_asking_for_the_uncertainty_changes_no_bit_of_the_depth(uncertain, tmp_path, monkeypatch):
+    photo = save_image(tmp_path / "photo.png", scene().image)
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # With the suite's, two programs may round differently.
+    for formats in ("npy", "npy,uncertainty"):
+        finish(start(["predict", "--model", uncertain, photo, "--out", tmp_path / formats, "--format", formats]))
+    assert_array_equal(np.load(tmp_path / "npy/photo.npy"), np.load(tmp_path / "npy,uncertainty/photo.npy"))
+
+
 def test_predict_writes_the_uncertainty_and_filters_points_by_it(cli, uncertain, tmp_path):
     source, model = write_folder(tmp_path / "data", 1, splits=("test",)), depthjax.load(uncertain)
     photo = tmp_path / "data/test/left/f00.png"
     depth, error = model.predict(photo, uncertainty=True)
     on_device = model.predict_on_device(depthjax.images.read_image(photo)[None], uncertainty=True)
     assert_allclose(np.concatenate(on_device), [depth, error], rtol=1e-3)
-    assert_array_equal(depth, model.predict(photo))
     assert_array_equal(model.predict(np.stack([depthjax.images.read_image(photo)] * 2), uncertainty=True)[1][1], error)
     limit, points = float(np.median(error)), {}
     for name, options in {"all": (), "sure": ("--max-uncertainty", limit)}.items():
