@@ -89,8 +89,8 @@ def test_an_unset_field_and_the_wrong_class_are_explained(tmp_path, caplog, monk
     train(idioms(changes | {"model.width": 2}), tmp_path)
     assert depthjax.load(tmp_path, model_class=Plain).module.refinements == 3
     assert "was trained as" not in caplog.text
-    assert depthjax.load(tmp_path, model_class=Renamed).module.width == 2
-    assert "Plain, and runs as Renamed" in caplog.text
+    assert export(depthjax.load(tmp_path, model_class=Renamed), "safetensors", tmp_path / "file") == 0
+    assert caplog.text.count("Plain, and runs as Renamed") == 1
     for cls, cause in (
         (Wider, "do not fit Wider"),
         (Idioms, "has no setting"),

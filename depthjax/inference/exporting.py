@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
-from depthjax import files, images
+from depthjax import files, images, runtime
 from depthjax.data import open_dataset
 from depthjax.errors import InputError, require_choice
-from depthjax.inference.model import DepthModel, load
+from depthjax.inference.model import DepthModel, assembled
 from depthjax.inference.serving import apply
 from depthjax.ops import Camera
 from depthjax.resizing import Size, resize_image
@@ -40,7 +40,7 @@ def _safetensors(model: DepthModel, size: Size) -> tuple[bytes, Run]:
     content = weights.to_safetensors(model.description, jax.device_get(model.variables))
     with TemporaryDirectory() as folder:
         (path := Path(folder) / "model.safetensors").write_bytes(content)
-        loaded = load(path, dtype="float32", model_class=type(model.module))
+        loaded = assembled(type(model.module), *weights.read(path), runtime.compute_dtype("float32"))
     return content, _runner(loaded)
 
 

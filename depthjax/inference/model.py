@@ -235,6 +235,11 @@ class DepthModel:
         return DepthModel(self.module.clone(refinements=int(count)), self.variables, description)
 
 
+def assembled(cls: type[nn.Module], description: Description, variables: Any, dtype: Any) -> DepthModel:
+    """The model that was stored as `description` and `variables`."""
+    return DepthModel(registry.build(cls, description.model, dtype=dtype), jax.device_put(variables), description)
+
+
 def _require_fit(model: DepthModel) -> None:
     """Traces the module, which finds any array that it lacks or that has another shape."""
     size, with_view = (model.description.framing.height, model.description.framing.width), bool(model.required_view)
@@ -272,10 +277,10 @@ def load(
     cls = model_class if isinstance(model_class, type) else registry.model_class(model_class or name)
     compute_dtype = runtime.compute_dtype(dtype)
     with about(f"{source}, which holds {name}"):
-        module = registry.build(cls, description.model, dtype=compute_dtype)
-        model = DepthModel(module, jax.device_put(variables), description)
+        model = assembled(cls, description, variables, compute_dtype)
         if model_class:
             _require_fit(model)
-    if cls.__name__ != name.rpartition(":")[2]:
-        log.warning(f"{source}: was trained as {name}, and runs as {cls.__name__}, which must compute the same")
+    given = cls.__name__ if isinstance(model_class, type) else (model_class or name).rpartition(":")[2]
+    if given != name.rpartition(":")[2]:
+        log.warning(f"{source}: was trained as {name}, and runs as {given}, which must compute the same")
     return model if iterations is None else model.with_iterations(iterations)
