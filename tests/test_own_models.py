@@ -1,6 +1,5 @@
 """Flax modules as users write them, through training, resuming and export."""
 
-import logging
 import re
 import shutil
 
@@ -81,8 +80,7 @@ class Demanding(nn.Module):
     refinements: int = 1
 
 
-def test_an_unset_field_and_the_wrong_class_are_explained(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("depthjax"), "propagate", True)
+def test_an_unset_field_and_the_wrong_class_are_explained(tmp_path, caplog):
     changes = {"model": f"{__name__}:Plain", "num_steps": 1, "model.refinements": 3}
     with pytest.raises(InputError, match=r"Plain fails without --config\.model\.width"):
         train(idioms(changes), tmp_path)
