@@ -11,7 +11,7 @@ import pytest
 if not os.environ.get("DEPTHJAX_TEST_GPU"):  # for test_gpu.py
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # These programs take longer to compile than to run.
-    # Halves that again on JAX 0.10, the last for Python 3.11. Later ones ignore it.
+    # Halves that again on JAX 0.10, the last for Python 3.11, and on 0.11. It changes nothing on 0.12.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true")
 if "DEPTHJAX_CACHE" not in os.environ:
     os.environ["DEPTHJAX_CACHE"] = tempfile.mkdtemp()

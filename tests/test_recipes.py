@@ -153,9 +153,12 @@ def test_the_uncertainty_ranks_errors_on_unseen_scenes(cli, uncertain, tmp_path)
 def test_asking_for_the_uncertainty_changes_no_bit_of_the_depth(uncertain, tmp_path, monkeypatch):
     photo = save_image(tmp_path / "photo.png", scene().image)
     monkeypatch.delenv("XLA_FLAGS", raising=False)  # With the suite's, two programs may round differently.
-    for formats in ("npy", "npy,uncertainty"):
-        finish(start(["predict", "--model", uncertain, photo, "--out", tmp_path / formats, "--format", formats]))
-    assert_array_equal(np.load(tmp_path / "npy/photo.npy"), np.load(tmp_path / "npy,uncertainty/photo.npy"))
+    check = f"""
+import depthjax, numpy
+model, photo = depthjax.load({str(uncertain)!r}), {str(photo)!r}
+numpy.testing.assert_array_equal(model.predict(photo, uncertainty=True)[0], model.predict(photo))
+"""
+    finish(start(["--help"], prelude=check))
 
 
 def test_predict_writes_the_uncertainty_and_filters_points_by_it(cli, uncertain, tmp_path):
