@@ -109,12 +109,12 @@ def test_hosts_with_other_settings_are_refused(tmp_path):
         assert "seed: 1 and 2" in finish(host, 2)
 
 
-@pytest.mark.parametrize(("split", "role"), [("train", "training"), ("validation", "validation")])
-def test_hosts_with_other_depth_under_the_same_names_are_refused(tmp_path, split, role):
+@pytest.mark.parametrize(("split", "where"), [("train", ""), ("validation", " in source 1's validation frames")])
+def test_hosts_with_other_depth_under_the_same_names_are_refused(tmp_path, split, where):
     sources = [write_folder(tmp_path / name, 2, splits=("train", "validation")) for name in "ab"]
     write_folder(tmp_path / "b", 2, splits=(split,), scale=1000)
     for host in two_hosts(tmp_path, *({"data.sources": (source,)} for source in sources)):
-        assert f"b: has other {role} frames than on host 0; their mean depth is" in finish(host, 2)
+        assert f"b: has other frames than on host 0; their mean depth{where} is" in finish(host, 2)
 
 
 def test_a_frame_that_one_host_cannot_read_stops_both_and_spoils_no_checkpoint(tmp_path):

@@ -178,6 +178,14 @@ def test_swapped_sources_and_changed_validation_truth_are_refused_on_resuming(cl
     assert "mean depth in source 2's validation frames was" in attempt(a, b, status=2)
 
 
+def test_validation_truth_that_has_gone_is_refused_on_resuming(cli, tmp_path):
+    source = write_folder(tmp_path / "a", 2, splits=("train", "validation"))
+    command = *as_arguments(micro(changes={"data.sources": (source,), "num_steps": 1})), "--workdir", tmp_path / "w"
+    cli(*command)
+    shutil.rmtree(tmp_path / "a/validation/depth")
+    assert "with truth in source 1's validation frames was 1, and is now 0" in cli(*command, status=2)
+
+
 @pytest.mark.parametrize("stereo", [True, False])
 def test_right_images_that_changed_are_refused_only_by_a_run_that_reads_them(cli, tmp_path, stereo):
     source, right = write_folder(tmp_path / "a", splits=("train",)), tmp_path / "a/train/right"

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -55,10 +56,6 @@ class Part:
                 lack += "; to train from its stereo pairs alone, set --config.loss.photometric=1"
             raise InputError(f"{dataset.source}: no training frame has {lack}")
         return cls(dataset, split, truth_type, training, held)
-
-    def held_out(self) -> "Part":
-        """The part with its validation frames in place of its training frames, to measure them likewise."""
-        return dataclasses.replace(self, training=self.validation)
 
     def report(self, second_view: str | None, *, photometric: bool) -> None:
         """Says what was found, and what was not."""
@@ -114,20 +111,33 @@ def _sample(parts: Sequence[Part], count: int, *, in_metres: bool = False) -> li
     ]
 
 
-def means(parts: Sequence[Part], second_view: str | None) -> dict[str, float]:
-    """Means that change with the cameras, the depth scale or the images. A hash would change with the decoder too."""
-    frames = [frame for part in parts for frame in part.training]
-    examples = list(ordered_map(lambda pair: load_example(*pair, second_view), _sample(parts, _COMPARED)))
-    values = {
+def _measurements(part: Part, second_view: str | None) -> dict[str, list[Any]]:
+    frames = part.training
+    examples = list(ordered_map(lambda pair: load_example(*pair, second_view), _sample([part], _COMPARED)))
+    return {
         **{name: [getattr(frame.camera, name) for frame in frames] for name in Camera._fields},
-        "baseline": _baselines(parts),
+        "baseline": _baselines([part]),
         "share of metric frames": [frame.metric for frame in frames],
+        "share of frames with truth": [part.truth_type in frame.truths for frame in frames],
         "share of frames with a second view": [second_view in frame.views for frame in frames],
         "brightness": [example.image.mean() for example in examples],
         "brightness in the second view": [example.view.image.mean() for example in examples if example.view],
         "depth": [example.depth.mean(dtype=float) for example in examples if example.depth is not None],
     }
-    return {name: float(np.mean(found)) for name, found in values.items() if found}
+
+
+def means(parts: Sequence[Part], second_view: str | None) -> dict[str, float]:
+    """Means that change with the cameras, the depth scale or the images. A hash would change with the decoder too."""
+    sources = [_measurements(part, second_view) for part in parts]
+    groups = {"": {name: [value for own in sources for value in own[name]] for name in sources[0]}}
+    for number, (part, own) in enumerate(zip(parts, sources, strict=True), 1):
+        if len(parts) > 1:  # Two sources could change places, and leave the overall means as they are.
+            groups[f" in source {number}"] = own
+        held_out = dataclasses.replace(part, training=part.validation)
+        groups[f" in source {number}'s validation frames"] = _measurements(held_out, None)
+    return {
+        name + where: float(np.mean(found)) for where, own in groups.items() for name, found in own.items() if found
+    }
 
 
 def _baselines(parts: Sequence[Part]) -> list[float]:

@@ -111,13 +111,7 @@ class Plan:
 
     def data_means(self) -> dict[str, float]:
         """What tells the files that this run reads from others with the same names."""
-        means = corpus.means(self.parts, self.second_view)
-        for number, part in enumerate(self.parts, 1):
-            # Two sources could change places, and leave the overall means as they are.
-            groups = {f"source {number}": corpus.means([part], self.second_view)} if len(self.parts) > 1 else {}
-            groups[f"source {number}'s validation frames"] = corpus.means([part.held_out()], None)
-            means |= {f"{name} in {group}": value for group, own in groups.items() for name, value in own.items()}
-        return means
+        return corpus.means(self.parts, self.second_view)
 
     def step(self, *, unroll: bool) -> Step:
         """One device's step."""

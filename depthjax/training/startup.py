@@ -63,28 +63,19 @@ def open_parts(config: ConfigDict, directory: epath.Path) -> list[corpus.Part]:
     return hosts.on_each(lambda: corpus.open_parts(config, rule))
 
 
-def _require_the_same_means(part: corpus.Part, second_view: str | None, role: str) -> None:
-    """Compares a part's `training` frames with the first host's."""
-    with_truth = {"share of frames with truth": sum(bool(f.truths) for f in part.training) / max(len(part.training), 1)}
-    own = hosts.on_each(lambda: corpus.means([part], second_view) | with_truth)
-    changes = _other_means(hosts.gather(own)[0], own, "is {:.5g} there, and {:.5g} here")
-
-    def check() -> None:
-        if changes:
-            raise InputError(f"{part.dataset.source}: has other {role} frames than on host 0{changes}")
-
-    hosts.together(check)
+def _require_the_first_hosts_means(run: plan.Plan) -> None:
+    own = {} if hosts.is_first() else run.data_means()
+    if changes := _other_means(run.description.data_means, own, "is {:.5g} there, and {:.5g} here"):
+        raise InputError(f"{', '.join(run.config.data.sources)}: has other frames than on host 0{changes}")
 
 
 def settle(config: ConfigDict, parts: list[corpus.Part], directory: epath.Path) -> plan.Plan:
     """The plan that all hosts follow."""
     stored = hosts.on_first(lambda: _description(config, parts, directory).to_json())
     run = plan.Plan(config, parts, Description.from_json(stored, directory / FILE))
-    if len(set(digests := hosts.gather(corpus.digest(parts)))) > 1:
+    if len(set(hosts.gather(corpus.digest(parts)))) > 1:
         raise InputError("the hosts see different frames; give each the whole dataset")
-    for part in parts if len(digests) > 1 else ():
-        _require_the_same_means(part, run.second_view, "training")
-        _require_the_same_means(part.held_out(), None, "validation")
+    hosts.together(lambda: _require_the_first_hosts_means(run))
     return run
 
 
