@@ -26,6 +26,7 @@ setup(
         "etils[epath]>=1.13",
         "filelock>=3.13",
         "flax>=0.12.8",
+        "google-crc32c>=1.6",
         "h5py>=3.11",
         "huggingface-hub>=0.30",
         "importlib-resources",  # tensorflow-datasets imports it without declaring it.

@@ -44,6 +44,8 @@ def existing_directory(path: PathLike) -> Path:
     if not os.fspath(path):
         raise InputError("the data source has no directory; write it as DATASET:DIRECTORY")
     directory = Path(path).expanduser().absolute()
+    if directory.is_file():
+        raise InputError(f"{path}: is a file; name a directory, after unpacking any archive")
     if not directory.is_dir():
         raise InputError(f"{path}: no such directory")
     return directory

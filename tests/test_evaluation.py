@@ -203,6 +203,7 @@ def test_saved_predictions_are_paired_by_stem(cli, tmp_path, saved_predictions):
         (lambda d: np.save(d / "b.npy", np.full((4, 12), np.nan)), "b.npy: the prediction has 48 NaN"),
         (lambda d: np.save(d / "b.npy", np.ones((12, 4))), "b.npy: a prediction of shape (12, 4) does not fit"),
         (lambda d: np.save(d / "c.npy", np.ones((4, 12))), "c.npy: no truth"),
+        (lambda d: np.save(d / "a_depth.npy", np.ones((4, 12))), "has this name; it has a, b"),
         (lambda d: (d / "b.npy").unlink(), "b.png: no prediction"),
         (lambda d: (d / "b.npy").write_bytes((d / "b.npy").read_bytes()[:-8]), "b.npy: cannot read"),
         (lambda d: save_image(d / "a.PNG", np.ones((4, 12), np.uint8)), "a.PNG: is 8-bit"),

@@ -78,6 +78,8 @@ def test_loading_names_bad_files_and_never_imports_what_they_name(model, tmp_pat
 
 def test_no_output_replaces_a_part_of_the_run_that_it_is_made_from(cli, runs, tmp_path):
     run = shutil.copytree(runs("V2Depth"), tmp_path / "run")
+    with pytest.raises(InputError, match="checkpoints: is part of a run; name the run itself"):
+        depthjax.load(run / "checkpoints")
     export = "export", "--model", run, "--format", "safetensors", "--out"
     for command in (export, ("eval", "--model", run, "--data", SCENES, "--protocol", "plain", "--json")):
         for entry in ("run.json", "checkpoints/20/manifest/metadata"):

@@ -1,8 +1,10 @@
 """What needs processes of its own: kills, several hosts, a failing disk, and life without TensorFlow."""
 
+import contextlib
 import random
 import shutil
 import signal
+import socket
 import time
 
 import pytest
@@ -83,6 +85,19 @@ def test_sigterm_on_one_host_saves_and_ends_both(tmp_path):
 def two_hosts(root, first, second):
     commands = [[*as_arguments(micro(changes=changes)), "--workdir", root / "run"] for changes in (first, second)]
     return start_hosts(commands[0], 2, 1, commands[1])
+
+
+def test_ctrl_c_ends_a_host_that_waits_for_the_others(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    peers = "--coordinator", f"127.0.0.1:{port}", "--num-processes", 2, "--process-id", 0
+    host = start([*as_arguments(micro()), "--workdir", tmp_path, *peers])
+    while host.poll() is None:
+        with contextlib.suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            break
+        time.sleep(0.05)
+    host.send_signal(signal.SIGINT)
+    assert "waiting up to five minutes" in finish(host, -signal.SIGINT)
 
 
 def test_sigterm_ends_hosts_that_are_starting_up(tmp_path):

@@ -88,6 +88,11 @@ def test_a_list_is_the_published_one_however_it_was_saved_and_only_with_all_its_
             for kept, own in ((lines[::-1], False), (lines[1:], True)):
                 (tmp_path / published.name).write_text("\r\n".join(kept))
                 assert open_dataset(source, folder).splits[split]().own_list == own
+    lines = next(official.rglob("nyu2_test.csv")).read_text().splitlines()
+    (tmp_path / "densedepth").mkdir()
+    for kept, own in ((lines[::-1], False), (lines[1:], True)):
+        (tmp_path / "densedepth/nyu2_test.csv").write_text("\n".join(kept))
+        assert open_dataset(f"nyu:{tmp_path / 'densedepth'}").splits["test"]().own_list == own
     indices = scipy.io.loadmat(official / "nyu/splits.mat")["testNdxs"].ravel().astype(int) - 1
     assert (labelled.SPLITS.differs(indices), labelled.SPLITS.differs(indices[1:])) == (False, True)
 
@@ -108,6 +113,13 @@ def test_make3d_test_frames_are_never_taken_for_training(tmp_path, monkeypatch):
     (tmp_path / "Test").rename(tmp_path / "others")
     with pytest.raises(InputError, match="test frames may be among them"):
         open_dataset(f"make3d:{tmp_path}").split("train")
+
+
+def test_a_test_split_with_too_many_frames_is_not_the_published_one(tmp_path, monkeypatch):
+    monkeypatch.setitem(make3d._FRAMES, "test", 1)
+    for name, own in (("a", False), ("a (1)", True)):
+        save_image(tmp_path / "Test134" / f"img-{name}.jpg", NYU_IMAGE)
+        assert open_dataset(f"make3d:{tmp_path}").split("test").own_list == own
 
 
 def test_a_truth_type_applies_only_to_datasets_that_offer_a_choice(official):
@@ -233,6 +245,40 @@ def test_nyu_labelled_file_is_transposed_and_its_split_is_one_based(tmp_path):
         assert (raw.name, raw.scene) == ("00001", "den_0003")
         assert_array_equal(raw.image, NYU_IMAGE)
         assert_array_equal([raw.depth, filled.depth], [NYU_DEPTH + 1, NYU_DEPTH + 2])
+    scipy.io.savemat(tmp_path / "splits.mat", {"trainNdxs": np.uint16([[0]]), "testNdxs": np.uint16([[1]])})
+    for split in ("train", "test"):
+        with pytest.raises(InputError, match=r"splits\.mat: has a frame number below 1"):
+            open_dataset(f"nyu:{tmp_path}").split(split)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        labelled.FILE,
+        "nyu2_test.csv",
+        "nyu_depth_v2-validation.tfrecord-00000-of-00001",
+        "official_splits/test/den/rgb_00001.jpg",
+    ],
+)
+def test_two_copies_of_nyu_are_refused_and_a_link_is_no_copy(tmp_path, file):
+    (tmp_path / bts.LISTS["test"].name).write_text("den/rgb_00001.jpg den/sync_depth_00001.png")
+    (tmp_path / "a" / file).parent.mkdir(parents=True)
+    (tmp_path / "a" / file).touch()
+    (tmp_path / "link").symlink_to("a")
+    dataset = open_dataset(f"nyu:{tmp_path}", tmp_path)
+    if file.endswith(".jpg"):  # BTS's folders are looked for split by split.
+        assert len(dataset.split("test").frames) == 1
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(InputError, match=rf"{tmp_path}/a\S* and {tmp_path}/b\S* each hold NYU"):
+        open_dataset(f"nyu:{tmp_path}", tmp_path).split("test")
+
+
+def test_an_archive_and_a_labelled_set_that_is_passed_over_are_named(cli, tmp_path):
+    for name in ("nyu_data.zip", "nyu2_train.csv", labelled.FILE):
+        (tmp_path / name).touch()
+    attempt = lambda source: cli("prepare", "nyu", source, "--data-dir", tmp_path / "d", status=2)
+    assert "nyu_data.zip: is a file; name a directory, after unpacking" in attempt(tmp_path / "nyu_data.zip")
+    assert f"give nyu:{tmp_path / labelled.FILE}" in attempt(tmp_path)
 
 
 @pytest.mark.parametrize("parents", [("", ""), ("sync", "official_splits"), ("a/b", "c")])
@@ -266,6 +312,14 @@ def test_nyu_as_tfds_stores_it(tmp_path):
     example = load_example(open_dataset(f"nyu:{tmp_path}").split("test").frames[1], "depth")
     assert_array_equal(example.image, NYU_IMAGE)
     assert_array_equal(example.depth, NYU_DEPTH.astype(np.float16))
+    shutil.copy(shard, f"{shard}.1")  # as a second download is named
+    content = bytearray(shard.read_bytes())
+    content[1000] ^= 1
+    shard.write_bytes(content)
+    damaged, sound = open_dataset(f"nyu:{tmp_path}").split("test").frames
+    assert_array_equal(load_example(sound, "depth").depth, example.depth)
+    with pytest.raises(InputError, match="00001: the record at byte 12 is damaged: its checksum differs"):
+        load_example(damaged, "depth")
     truncate(shard).write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(InputError, match="00001: is truncated"):
         open_dataset(f"nyu:{tmp_path}").split("test")

@@ -73,7 +73,7 @@ class Split:
     expected: int
     advice: str = ""  # which download supplies the frames that are missing
     empty: Sequence[str] = ()  # frames whose truth has no measurement; known only once prepared
-    own_list: bool = False  # the list that was read has other frames than the published list of its name
+    own_list: bool = False  # it lists other frames than the published split of its name
     held_out_of: str = ""  # the split that these frames were set aside from, for validation
 
     @property
@@ -84,7 +84,14 @@ class Split:
 
 def lazy_splits(split: Callable[[str], Split], names: Iterable[str]) -> dict[str, Callable[[], Split]]:
     """`Dataset.splits` from a function that lists a split by its name."""
-    return {name: functools.cache(functools.partial(split, name)) for name in names}
+
+    def checked(name: str) -> Split:
+        found = split(name)
+        # A stray copy would be scored twice. Only test splits have counts that all sources agree on.
+        surplus = name == "test" and len(found.frames) > found.expected
+        return dataclasses.replace(found, own_list=True) if surplus else found
+
+    return {name: functools.cache(functools.partial(checked, name)) for name in names}
 
 
 @dataclasses.dataclass(frozen=True)

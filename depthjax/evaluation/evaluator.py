@@ -218,7 +218,7 @@ def of_files(
         data, kind, missing = str(truth), "the files as supplied", 0
     if strays := [str(path) for stem, path in saved.items() if stem not in known]:
         where = f"this split of {data}" if isinstance(truth, tuple) else data
-        raise InputError(f"{abridge(strays)}: no truth in {where} has this name")
+        raise InputError(f"{abridge(strays)}: no truth in {where} has this name; it has {abridge(list(known), 2)}")
     if lacking := [str(asset.origin) for stem, (asset, _, _) in known.items() if asset and stem not in saved]:
         raise InputError(f"{abridge(lacking)}: no prediction in {predictions} has this name")
     cases = [

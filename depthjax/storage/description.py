@@ -53,5 +53,9 @@ class Description:
         path = files.location(workdir) / FILE
         if not path.exists():
             cause = f"has no {FILE}, so it is not a training run" if path.parent.exists() else "does not exist"
+            if path.parent.name in (LATEST, BEST) and (path.parent.parent / FILE).exists():
+                cause = (
+                    "is part of a run; name the run itself. `depthjax export --best` gives its best weights as a file"
+                )
             raise InputError(f"{workdir}: {cause}")
         return cls.from_json(files.read_json(path), path)

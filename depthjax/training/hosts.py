@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ipaddress
 import json
+import logging
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ from jax.experimental import multihost_utils
 
 from depthjax.errors import MISTAKES, InputError
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -35,10 +37,17 @@ def connect(coordinator: str | None = None, num_processes: int | None = None, pr
         with contextlib.suppress(ValueError):  # JAX would listen on every interface, even for a run on one machine.
             if host == "localhost" or ipaddress.ip_address(host).is_loopback:
                 options["coordinator_bind_address"] = coordinator
+    log.info("waiting up to five minutes for the other hosts")
+    # JAX waits in C++, where Python's handler of Ctrl-C never runs.
+    if (on_interrupt := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         jax.distributed.initialize(coordinator, num_processes, process_id, **options)
     except ValueError as error:
-        raise InputError(f"cannot join the other hosts: {error} See --coordinator.") from error
+        advice = "" if coordinator else " Start it with srun or on Cloud TPU, or give --coordinator."
+        raise InputError(f"cannot join the other hosts: {error}{advice}") from error
+    finally:
+        signal.signal(signal.SIGINT, on_interrupt or signal.SIG_DFL)
     # JAX has just put its own handler in the place of Python's, and that only notes the signal.
     signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
 

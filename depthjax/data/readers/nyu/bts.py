@@ -39,7 +39,8 @@ def read(source: str, root: Path, split_dir: Path | None) -> Dataset:
     def scenes_of(name: str, scenes: set[str]) -> Path:
         """Each archive may have been unpacked into a directory of its own."""
         places = (folder / _FOLDERS[name] for folder in files.directories(files.local(source), 2))
-        return next((p for p in places if any(s.name in scenes for s in files.entries(p))), root / _FOLDERS[name])
+        holding = (place for place in places if any(entry.name in scenes for entry in files.entries(place)))
+        return kinect.only_copy(holding) or root / _FOLDERS[name]
 
     def split(name: str) -> Split:
         rows = read_rows(LISTS[name].locate(split_dir, root, files.local(source)))

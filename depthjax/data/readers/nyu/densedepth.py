@@ -8,7 +8,7 @@ import numpy as np
 
 from depthjax import images
 from depthjax.data.frames import Asset, Dataset, Split, lazy_splits
-from depthjax.data.readers.nyu import kinect
+from depthjax.data.readers.nyu import kinect, labelled
 from depthjax.data.split_lists import read_rows
 from depthjax.errors import InputError
 
@@ -25,7 +25,7 @@ def _training_depth(path: Path) -> np.ndarray:
 
 def find(folders: Sequence[Path]) -> Path | None:
     """The directory that holds this packaging."""
-    return next((f for f in folders if any((f / f"nyu2_{name}.csv").is_file() for name in kinect.SPLITS)), None)
+    return kinect.only_copy(f for f in folders if any((f / f"nyu2_{name}.csv").is_file() for name in kinect.SPLITS))
 
 
 def read(source: str, root: Path, split_dir: Path | None) -> Dataset:
@@ -50,6 +50,8 @@ def read(source: str, root: Path, split_dir: Path | None) -> Dataset:
                 label = image.stem if name == "test" else f"{image.parent.name}_{image.stem}"
                 truths = {"inpainted": truth} if depth.is_file() else {}
                 frames.append(kinect.frame(label, image.parent.name, Asset.image(image), truths))
-        return Split(frames, len(listed), _ADVICE)
+        # Test files are numbered as in the labelled set. The training list has no pinned source.
+        numbers = (image.stem.partition("_")[0].lstrip("0") or "0" for image in listed)
+        return Split(frames, len(listed), _ADVICE, own_list=name == "test" and labelled.SPLITS.differs(numbers))
 
     return Dataset("nyu", source, lazy_splits(split, kinect.SPLITS), kinect.INPAINTED)

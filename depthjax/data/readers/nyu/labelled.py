@@ -41,20 +41,28 @@ def _array(path: Path, field: str, index: int) -> np.ndarray:
     return array if field == "images" else images.measured(array)
 
 
-def find(folders: Sequence[Path]) -> Path | None:
-    """The file."""
-    return next((folder / FILE for folder in folders if (folder / FILE).is_file()), None)
+def find(folders: Sequence[Path]) -> list[Path]:
+    """Each copy of the file."""
+    return [folder / FILE for folder in folders if (folder / FILE).is_file()]
+
+
+def _indices(table: Path, name: str) -> np.ndarray:
+    """A split's frames, counted from 0."""
+    try:
+        lists = {key: x.ravel().astype(int) for key, x in scipy.io.loadmat(table).items() if key.endswith("Ndxs")}
+        numbers = lists[f"{name}Ndxs"]
+    except Exception as error:  # SciPy and zlib report a damaged file with half a dozen types.
+        raise InputError(f"{table}: cannot read {name}Ndxs from it: {error!r}") from error
+    if any((listed < 1).any() for listed in lists.values()):
+        raise InputError(f"{table}: has a frame number below 1; count them from 1, as MATLAB does")
+    return numbers - 1
 
 
 def read(source: str, path: Path, split_dir: Path | None) -> Dataset:
     """Divides the frames by the official `splits.mat`. Names are 0-based indices, as in BTS and DenseDepth."""
 
     def split(name: str) -> Split:
-        table = SPLITS.locate(split_dir, path.parent, files.local(source))
-        try:
-            indices = scipy.io.loadmat(table)[f"{name}Ndxs"].ravel().astype(int) - 1
-        except Exception as error:  # SciPy and zlib report a damaged file with half a dozen types.
-            raise InputError(f"{table}: cannot read {name}Ndxs from it: {error!r}") from error
+        indices = _indices(SPLITS.locate(split_dir, path.parent, files.local(source)), name)
         frames = []
         with _opened(path) as file:
             for index in indices[indices < len(file["images"])].tolist():

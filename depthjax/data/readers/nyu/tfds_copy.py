@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
 
 from depthjax import images
@@ -16,7 +17,10 @@ from depthjax.data.frames import Asset, Dataset, Frame, Split, lazy_splits
 from depthjax.data.readers.nyu import kinect
 from depthjax.errors import InputError
 
-_SHARDS = {"train": "nyu_depth_v2-train.tfrecord-*", "test": "nyu_depth_v2-validation.tfrecord-*"}
+_SHARDS = {
+    "train": "nyu_depth_v2-train.tfrecord-?????-of-?????",
+    "test": "nyu_depth_v2-validation.tfrecord-?????-of-?????",
+}
 _FRAMES = {"train": 47_584, "test": 654}
 _HEADER = struct.Struct("<QI")  # The length and its checksum; four more bytes of checksum follow the record.
 
@@ -34,12 +38,20 @@ def _records(path: Path) -> Iterator[tuple[int, int]]:
             yield start, length
 
 
+def _checksum(record: bytes) -> bytes:
+    """TFRecord's masked CRC-32C."""
+    crc = google_crc32c.value(record)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
 def _load(path: Path, start: int, length: int, field: str) -> np.ndarray:
     from google.protobuf.message import DecodeError
     from tensorflow_datasets.proto import tf_example_pb2
 
     try:
-        record = np.fromfile(path, np.uint8, length, offset=start).tobytes()
+        stored = np.fromfile(path, np.uint8, length + 4, offset=start).tobytes()
+        if _checksum(record := stored[:length]) != stored[length:]:
+            raise ValueError("its checksum differs")
         feature: Any = tf_example_pb2.Example.FromString(record).features.feature[field]
         if field == "image":
             return images.read_image(feature.bytes_list.value[0], path)
@@ -55,7 +67,7 @@ def _frame(name: str, path: Path, start: int, length: int) -> Frame:
 
 def find(folders: Sequence[Path]) -> Path | None:
     """The directory of the shards."""
-    return next((folder for folder in folders if any(any(folder.glob(p)) for p in _SHARDS.values())), None)
+    return kinect.only_copy(folder for folder in folders if any(any(folder.glob(p)) for p in _SHARDS.values()))
 
 
 def read(source: str, root: Path, split_dir: Path | None) -> Dataset:
