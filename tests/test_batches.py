@@ -153,6 +153,40 @@ def test_rows_follow_a_prepared_dataset_that_was_made_again_in_the_same_place(tm
         assert_trees_close(*stored(f"folder:{tmp_path / 'prepared'}")[:2])
 
 
+def test_rows_follow_corrected_names_though_all_sizes_and_times_are_equal(tmp_path):
+    source, depths = write_folder(tmp_path / "source", 2, splits=("train",)), tmp_path / "source/train/depth"
+    for index, path in enumerate(sorted(depths.iterdir())):
+        path.unlink()
+        np.save(tmp_path / f"{index}.npy", np.full((32, 96), 5.0 + index))
+        os.utime(tmp_path / f"{index}.npy", (1, 1))
+    for order in ((0, 1), (1, 0)):
+        for frame, index in enumerate(order):
+            (link := depths / f"f0{frame}.npy").unlink(missing_ok=True)
+            link.symlink_to(tmp_path / f"{index}.npy")
+        shutil.rmtree(tmp_path / "prepared", ignore_errors=True)
+        builder.prepare(open_dataset(source), tmp_path / "prepared")
+        for data in (source, f"folder:{tmp_path / 'prepared'}"):
+            assert [row.depth.max() for row in stored(data)[0]] == [5 + index for index in order]
+
+
+def test_a_cache_that_cannot_be_written_is_done_without_and_an_emptied_set_is_named(tmp_path, monkeypatch):
+    source = write_folder(tmp_path / "data", 2)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("DEPTHJAX_CACHE", str(tmp_path / "file/cache"))
+    assert_trees_close(*stored(source)[:2])
+    monkeypatch.setenv("DEPTHJAX_CACHE", str(tmp_path / "cache"))
+    stored(source)
+    next((tmp_path / "cache").rglob("depthjax.json")).unlink()
+    with pytest.raises(InputError, match=r"1\.0\.0: has no depthjax\.json; remove the directory"):
+        stored(source)
+
+
+def test_changing_a_synthetic_example_changes_no_later_one():
+    expected = scene().depth.copy()
+    scene().depth[:] = 0
+    assert_array_equal(scene().depth, expected)
+
+
 def test_preparing_leaves_nothing_in_the_temporary_directory(tmp_path, monkeypatch):
     dataset = open_dataset(write_folder(tmp_path / "data", 1))
     (temporary := tmp_path / "temporary").mkdir()

@@ -10,15 +10,17 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import depthjax
 from depthjax import InputError, images
 from depthjax.evaluation import PROTOCOLS, Result, compare, evaluate, score
 from depthjax.evaluation.api import plan
 from depthjax.evaluation.breakdown import near_edges
 from depthjax.evaluation.metrics import NAMES
 from depthjax.evaluation.results import FrameScore, bootstrap_interval
-from depthjax.inference import predict_files
-from depthjax.training.corpus import open_parts
-from tests.helpers import SCENES, micro, save_image, scene, write_folder
+from depthjax.inference import export, predict_files
+from depthjax.training import train
+from depthjax.training.corpus import divisions, open_parts
+from tests.helpers import SCENES, SMALL_NET, micro, save_image, scene, write_folder
 
 KITTI = (375, 1242)
 
@@ -227,8 +229,10 @@ def test_options_that_cannot_apply_and_outputs_that_would_replace_data_are_refus
 def test_validation_is_what_the_models_own_run_held_out(model):
     def scored(**data):
         settings = micro(changes={f"data.{key}": value for key, value in data.items()})
-        trained = dataclasses.replace(model, description=dataclasses.replace(model.description, config=settings))
-        return [case.name for case in plan(trained, SCENES, split="validation").cases], open_parts(settings)[0]
+        parts = open_parts(settings)
+        description = dataclasses.replace(model.description, config=settings, divisions=divisions(parts))
+        trained = dataclasses.replace(model, description=description)
+        return [case.name for case in plan(trained, SCENES, split="validation").cases], parts[0]
 
     for split in ("train", "train:12"):
         names, part = scored(split=split)
@@ -237,6 +241,39 @@ def test_validation_is_what_the_models_own_run_held_out(model):
         scored(validation=False)
     other = types.SimpleNamespace(description="a user's predictor", metric=True, required_view=None)
     assert plan(other, SCENES, split="validation").data == "synthetic, split validation of train"
+
+
+def test_validation_is_refused_once_the_data_holds_out_frames_that_were_trained_on(tmp_path):
+    source = write_folder(tmp_path / "own", 20, splits=("train",))
+    train(micro(changes={"data.sources": (source,), "num_steps": 1}), tmp_path / "run")
+    export(depthjax.load(tmp_path / "run", model_class=SMALL_NET), "safetensors", tmp_path / "file")
+    model = depthjax.load(tmp_path / "file", model_class=SMALL_NET)
+    names = lambda data, split="validation": [case.name for case in plan(model, data, split=split).cases]
+    assert names(source) == ["f18", "f19"]
+    assert len(names(source, "validation:1")) == 1
+    for path in list((tmp_path / "own").rglob("f1[89].png")):
+        path.unlink()
+    for split in ("validation", "val:1"):
+        with pytest.raises(InputError, match="own: has changed since the model trained on it"):
+            names(source, split)
+    another_camera = write_folder(tmp_path / "other", 10, splits=("train",), source="synthetic:train=10,size=24x72")
+    assert names(another_camera) == ["f09"]
+
+
+def test_validation_of_a_named_dataset_is_refused_in_another_extent(model):
+    assert plan(model, SCENES, split="validation").cases
+    with pytest.raises(InputError, match="has changed since"):
+        plan(model, SCENES.replace("20", "12"), split="validation")
+
+
+def test_scores_that_mix_two_models_predictions_say_so(cli, runs, tmp_path):
+    source = write_folder(tmp_path / "data", 2, splits=("test",))
+    scored = lambda: cli("eval", "--predictions", tmp_path / "o", "--data", source, "--protocol", "plain")
+    for image in ("f00.png", "f01.png"):
+        predict_files(depthjax.load(runs("V2Depth")), tmp_path / "data/test/left" / image, tmp_path / "o")
+    assert "mix" not in scored()
+    predict_files(depthjax.load(runs("PMPNet")), tmp_path / "data/test/left/f00.png", tmp_path / "o")
+    assert "mix the predictions of 2 models" in scored()
 
 
 def test_saved_predictions_cannot_stand_for_two_frames_of_one_name(tmp_path):

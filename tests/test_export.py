@@ -76,12 +76,13 @@ def test_loading_names_bad_files_and_never_imports_what_they_name(model, tmp_pat
             depthjax.load(source)
 
 
-def test_no_output_replaces_a_part_of_the_run_that_it_is_made_from(cli, runs, tmp_path):
+def test_no_output_replaces_a_part_of_a_run(cli, runs, tmp_path):
     run = shutil.copytree(runs("V2Depth"), tmp_path / "run")
     with pytest.raises(InputError, match="checkpoints: is part of a run; name the run itself"):
         depthjax.load(run / "checkpoints")
     export = "export", "--model", run, "--format", "safetensors", "--out"
-    for command in (export, ("eval", "--model", run, "--data", SCENES, "--protocol", "plain", "--json")):
+    scoring = "--data", SCENES, "--protocol", "plain", "--json"
+    for command in (export, ("eval", "--model", run, *scoring), ("eval", "--predictions", tmp_path, *scoring)):
         for entry in ("run.json", "checkpoints/20/manifest/metadata"):
             assert "belongs to the model" in cli(*command, run / entry, status=2)
     cli(*export, run / "model.safetensors")

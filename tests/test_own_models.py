@@ -10,7 +10,7 @@ import pytest
 import depthjax
 from depthjax import InputError, config
 from depthjax.inference import export, internal_pictures
-from depthjax.models import DepthOutput
+from depthjax.models import DepthOutput, registry
 from depthjax.training import train
 from tests.helpers import SMALL_NET, assert_trees_close, micro, scene
 
@@ -53,6 +53,14 @@ def test_a_run_resumes_after_its_models_file_has_moved(tmp_path):
     train(settings, tmp_path / "run")
     settings.model.name = f"{shutil.copy(source, tmp_path)}:{name}"
     assert train(settings, tmp_path / "run") == 1
+
+
+def test_an_edited_file_is_read_again_and_an_unchanged_one_is_not(tmp_path):
+    path = tmp_path / "net.py"
+    for width in (1, 2):  # Within a second, and of one size.
+        path.write_text(f"import flax.linen as nn\nclass Net(nn.Module):\n    width: int = {width}\n")
+        assert registry.model_class(f"{path}:Net")().width == width
+    assert registry.model_class(f"{path}:Net") is registry.model_class(f"{path}:Net")
 
 
 class Plain(nn.Module):

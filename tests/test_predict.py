@@ -203,6 +203,29 @@ def test_a_batch_on_the_device_gives_what_predict_gives(model):
             model.predict_on_device(batch, **options)
 
 
+@pytest.mark.parametrize("method", ["predict_on_device", "function"])
+def test_a_stream_may_reuse_its_buffer_at_once(model, method):
+    call = lambda batch: getattr(model, method)(*[model.variables] * (method == "function"), batch, 600.0)
+    frames = [np.full((4, 320, 960, 3), value, np.uint8) for value in (0, 120, 250)]
+    expected = [np.asarray(call(frame)) for frame in frames]
+    # On CPU, JAX shares the memory of an array that is aligned to 64 bytes.
+    memory = np.empty(frames[0].size + 64, np.uint8)
+    buffer, found = memory[-memory.ctypes.data % 64 :][: frames[0].size].reshape(frames[0].shape), []
+    for frame in frames:
+        buffer[...] = frame
+        found.append(call(buffer))
+        buffer[...] = 60
+    assert_array_equal(found, expected)
+
+
+def test_an_array_that_is_replaced_among_the_variables_is_used(runs):
+    half = depthjax.load(runs("V2Depth"), dtype="bfloat16")
+    before = half.predict(IMAGE)
+    half.variables["params"] = jax.tree.map(lambda x: x / 2, half.variables["params"])
+    assert_array_equal(half.predict(IMAGE), dataclasses.replace(half).predict(IMAGE))
+    assert np.abs(half.predict(IMAGE) / before - 1).max() > 0.01
+
+
 def test_threads_prepare_the_weights_once(model, monkeypatch):
     calls = []
     monkeypatch.setattr("depthjax.inference.model.served", lambda *_: calls.append(time.sleep(0.05)))

@@ -108,6 +108,21 @@ def test_the_best_checkpoint_is_the_best_on_validation(tmp_path, monkeypatch):
         )
 
 
+def test_a_run_whose_checkpoints_were_deleted_keeps_its_log_and_one_killed_in_its_first_save_resumes(tmp_path):
+    settings = lambda steps: micro(changes=EVERY_TWO | {"validation.every": 2, "num_steps": steps})
+    train(settings(2), tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(InputError, match="has its best weights, but no checkpoint"):
+        train(settings(4), tmp_path)
+    assert max(logged(tmp_path, "loss")) == 2
+    (tmp_path / "checkpoints").mkdir()
+    assert train(settings(2), tmp_path) == 2
+    shutil.rmtree(tmp_path / "checkpoints/2")
+    (tmp_path / "best/2").rename(tmp_path / "best/4")
+    with pytest.raises(InputError, match="has its best weights, but no checkpoint"):
+        train(settings(4), tmp_path)
+
+
 def test_raising_num_steps_continues_exactly_and_a_finished_run_is_left_alone(cli, finished, tmp_path):
     train(micro(changes=EVERY_TWO | {"num_steps": 3}), tmp_path)
     assert train(micro(changes=EVERY_TWO), tmp_path) == 6

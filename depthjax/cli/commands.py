@@ -86,8 +86,7 @@ def _check_result_files(paths: list[str], model: str | None) -> None:
     for path in paths:
         if files.location(path).suffix.lower() in images.DEPTH_SUFFIXES:
             raise InputError(f"{path}: is named like a depth map, and could replace one; end it in .json or .html")
-        if model:
-            weights.require_apart(model, path)
+        weights.require_apart(model, path)
 
 
 def run_eval(args: Namespace) -> None:

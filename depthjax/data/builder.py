@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -119,6 +120,8 @@ def write_once(
     It builds in a hidden directory and renames that last, so nothing half written can be taken for whole.
     """
     if target.exists():
+        if not (target / prepared.INDEX).exists():
+            raise InputError(f"{target}: has no {prepared.INDEX}; remove the directory, and it is made again")
         return
     tensorflow()
     staging = target.parent / ".incomplete"
@@ -150,10 +153,16 @@ def _with_views(split: Split, views: Collection[str]) -> Split:
     return dataclasses.replace(split, frames=frames)
 
 
-def stamps(datasets: Sequence[Dataset], frames: Sequence[Frame], time: str = "st_mtime_ns") -> list[Any]:
-    """JSON values that change with how the frames are read, and with the size or `time` of any file that they need."""
+def _modified(path: Path) -> tuple[int, ...]:
+    return (status := path.stat()).st_size, status.st_mtime_ns
+
+
+def stamps(
+    datasets: Sequence[Dataset], frames: Sequence[Frame], stamp: Callable[[Path], tuple[int, ...]] = _modified
+) -> list[Any]:
+    """JSON values that change with how the frames are read, and with the `stamp` of any file that they need."""
     origins = [*(s for d in datasets for s in d.settings), *(a.origin for frame in frames for a in frame.assets())]
-    seen = [(str(o), (s := o.stat()).st_size, getattr(s, time)) if isinstance(o, Path) else o for o in origins]
+    seen = [(str(o), *stamp(o)) if isinstance(o, Path) else o for o in origins]
     return [seen, [prepared.describe(frame) for frame in frames]]
 
 
@@ -185,7 +194,8 @@ def _write(dataset: Dataset, splits: Mapping[str, Split], fingerprint: str, targ
             for name, split in splits.items()
         }
         heading = {"format_version": prepared.FORMAT_VERSION, "dataset": dataset.name, "fingerprint": fingerprint}
-        return heading | {"truth_types": dataset.truth_types, "splits": stored}
+        # The fingerprint sees only sizes and times, so it can stay the same when corrected files are prepared again.
+        return heading | {"id": uuid.uuid4().hex, "truth_types": dataset.truth_types, "splits": stored}
 
     write_once(target, dataset.name, {name: split.frames for name, split in splits.items()}, record, index)
 
@@ -215,7 +225,9 @@ def prepare(
         raise InputError(f"{data_dir}: would write inside the source {dataset.source}; choose another --data-dir")
     _write(dataset, splits, fingerprint, target)
     if files.read_json(target / prepared.INDEX).get("fingerprint") != fingerprint:
-        raise InputError(f"{target}: was prepared from other files; remove it, or choose another --data-dir")
+        raise InputError(
+            f"{target}: was prepared from other files, or with other --views; remove it, or choose another --data-dir"
+        )
     return prepared.read(target, dataset.name)
 
 

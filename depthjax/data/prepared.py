@@ -50,7 +50,7 @@ def find(directory: epath.Path, name: str) -> epath.Path | None:
 
 
 def record_reader(
-    directory: epath.Path, split: str, shards: list[str], remedy: str = "prepare again"
+    directory: epath.Path, split: str, shards: list[str], remedy: str = "remove the directory, and prepare again"
 ) -> Callable[[int], dict[str, bytes]]:
     """A function from a record's index to its assets. `remedy` is the advice for damaged shards."""
     from array_record.python.array_record_data_source import ArrayRecordDataSource
@@ -113,4 +113,5 @@ def read(directory: epath.Path, name: str) -> Dataset:
         return Split(frames, stored["expected"], stored["advice"], stored["empty"], stored.get("own_list", False))
 
     splits = lazy_splits(split, index["splits"])
-    return Dataset(name, str(directory), splits, index["truth_types"], prepared=True, settings=(index["fingerprint"],))
+    settings = index["fingerprint"], index.get("id", "")
+    return Dataset(name, str(directory), splits, index["truth_types"], prepared=True, settings=settings)

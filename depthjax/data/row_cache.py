@@ -4,12 +4,16 @@ They are TFDS shards in the cache, and only a cache: a change to the rows or the
 holds each array's bytes. Depth is mostly zeros, so it keeps a bit per pixel and the measured values alone.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import logging
+import os
 import shutil
+import stat
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -40,33 +44,45 @@ def _decode(assets: dict[str, bytes], template: Batch) -> Batch:
     return jax.tree.map(lambda values, like: values.reshape(like.shape), flat._replace(depth=depth), template)
 
 
+def _changed(path: Path) -> tuple[int, ...]:
+    """Archives and copies can restore a modification time, but nothing restores this one. A link has its own."""
+    own = path.lstat()
+    target = path.stat() if stat.S_ISLNK(own.st_mode) else own
+    return target.st_size, max(own.st_ctime_ns, target.st_ctime_ns)
+
+
+def _obstacle(root: Path, needed: int) -> str | None:
+    """Why `needed` bytes should not be stored in `root`, which this creates."""
+    with contextlib.suppress(OSError):
+        root.mkdir(parents=True, exist_ok=True)
+    if not os.access(root, os.W_OK):
+        return f"{root} cannot be written"
+    if needed > (free := shutil.disk_usage(root).free) / 2:
+        return f"at the training size they take {needed / 2**30:.1f} GiB, and {root} has {free / 2**30:.1f} free"
+    return None
+
+
 def _key(data: TrainingSet, datasets: Sequence[Dataset]) -> str:
     """Changes whenever a row would."""
     frames, truth_types = zip(*data.frames, strict=True)
     how = truth_types, dataclasses.astuple(data.framing), data.second_view, data.max_depth
-    # Archives and copies can restore a modification time, but nothing restores this one.
-    stamps = builder.stamps(datasets, frames, "st_ctime_ns")
+    stamps = builder.stamps(datasets, frames, _changed)
     return hashlib.sha256(json.dumps([_VERSION, stamps, how]).encode()).hexdigest()[:16]
 
 
 def stored_rows(data: TrainingSet, datasets: Sequence[Dataset], *, draws: int) -> Callable[[int], Batch]:
     """`data.row`, but read from the cache, for a run that will draw `draws` rows from frames of `datasets`.
 
-    If the rows are not there, and storing them would not pay or would take over half of the free space, it is
-    `data.row` itself.
+    If the rows are not there, and storing them would not pay, is impossible or would take over half of the free
+    space, it is `data.row` itself.
     """
     root, count, template = files.cache_directory() / "datasets", len(data.frames), data.row(0)
     target = files.location(root / _key(data, datasets) / _NAME / prepared.TFDS_VERSION)
     if not target.exists():
         if draws < 2 * count:
             return data.row
-        root.mkdir(parents=True, exist_ok=True)
-        needed, free = count * sum(map(len, _encode(template).values())), shutil.disk_usage(root).free
-        if needed > free / 2:
-            log.warning(
-                f"Frames will be decoded at every visit, which is slower: at the training size they take "
-                f"{needed / 2**30:.1f} GiB, and {root} has {free / 2**30:.1f} free. DEPTHJAX_CACHE moves it."
-            )
+        if obstacle := _obstacle(root, count * sum(map(len, _encode(template).values()))):
+            log.warning(f"Frames will be decoded at every visit, which is slower: {obstacle}. DEPTHJAX_CACHE moves it.")
             return data.row
 
     def record(index: int) -> builder.Record:

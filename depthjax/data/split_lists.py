@@ -13,7 +13,7 @@ _BTS = "https://raw.githubusercontent.com/cleinc/bts/5e3406b35d1497b2e55d2dd6005
 
 def fingerprint(listed: Iterable[object]) -> str:
     """Identifies a set of frames."""
-    return hashlib.sha256("\n".join(sorted(set(map(str, listed)))).encode()).hexdigest()[:16]
+    return hashlib.sha256("\n".join(sorted(set(map(str, listed)))).encode(errors="replace")).hexdigest()[:16]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from depthjax import files
 from depthjax.data import Dataset, Split, open_dataset
-from depthjax.data.splits import named_split
+from depthjax.data.splits import named_split, require_same_division
 from depthjax.errors import InputError
 from depthjax.evaluation import evaluator, protocols
 from depthjax.evaluation.results import Result
@@ -19,7 +19,10 @@ def split_for(model: object, dataset: Dataset, name: str) -> Split:
         data = description.config["data"]
         kinds = {source.partition(":")[0] for source in data.get("sources", [dataset.name])}  # An export keeps none.
         if dataset.name in kinds and data["split"].partition(":")[0] in dataset.splits:
-            return named_split(dataset, name, data["split"] if data["validation"] else None, description.hold_out_rule)
+            how = data["split"] if data["validation"] else None, description.hold_out_rule
+            if (split := named_split(dataset, name, *how)).held_out_of:
+                require_same_division(description.divisions, dataset, named_split(dataset, "validation", *how))
+            return split
     return named_split(dataset, name)
 
 

@@ -221,6 +221,7 @@ def of_files(
         raise InputError(f"{abridge(strays)}: no truth in {where} has this name; it has {abridge(list(known), 2)}")
     if lacking := [str(asset.origin) for stem, (asset, _, _) in known.items() if asset and stem not in saved]:
         raise InputError(f"{abridge(lacking)}: no prediction in {predictions} has this name")
+    saved_files.warn_of_several_models(saved.values())
     cases = [
         Case(stem, scene, functools.partial(_file_pair, saved.get(stem), scale, asset, protocol), metric)
         for stem, (asset, scene, metric) in known.items()

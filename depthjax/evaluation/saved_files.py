@@ -1,14 +1,18 @@
 """Saved depth maps, and what `predict` recorded about those that it wrote."""
 
 import contextlib
+import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from depthjax import files, images
 from depthjax.data.frames import Asset
-from depthjax.errors import InputError
+from depthjax.errors import InputError, abridge
 from depthjax.storage import records
+
+log = logging.getLogger(__name__)
 
 
 def depth_files(directory: files.PathLike, *, prefer_npy: bool = False) -> dict[str, Path]:
@@ -51,3 +55,11 @@ def is_relative(path: Path) -> bool:
     if unit := _notes(path).get("unit"):
         return unit == images.depth_unit(metric=False)
     return records.is_relative(path)
+
+
+def warn_of_several_models(paths: Iterable[Path]) -> None:
+    """An interrupted `predict` leaves an earlier model's outputs beside its own. Folds of a study differ on purpose."""
+    examples = {weights: path for path in paths if (weights := records.weights_of(path))}
+    if len(examples) > 1:
+        names = abridge([str(path) for path in examples.values()])
+        log.warning(f"These scores mix the predictions of {len(examples)} models; {names} each come from another")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import operator
 import os
 import threading
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ from depthjax.views import View
 
 log = logging.getLogger(__name__)
 _MOST_ITERATIONS = 64  # They are unrolled, so each adds to the time to compile.
-_PREPARING = threading.Lock()  # From Python 3.12, `cached_property` lets each thread prepare its own weights.
+_PREPARING = threading.Lock()  # Or each thread would prepare its own weights.
 _DECODING = [threading.Lock() for _ in range(31)]  # A Pillow image reads its file lazily, and is not thread-safe.
 ImageLike = np.ndarray | jax.Array | Image.Image | str | os.PathLike[str]
 Maps = tuple[np.ndarray, np.ndarray | None]  # depth, and its uncertainty
@@ -67,6 +68,11 @@ def _one_each(focal_px: Any, count: int) -> list[Any]:
     return focals
 
 
+def _snapshot(values: Any) -> Any:
+    """JAX reads a NumPy array after the call has returned, when a stream may have put its next frame there."""
+    return values.copy() if isinstance(values, np.ndarray) else values
+
+
 @functools.lru_cache(16)
 def _on_device(*focals: float) -> jax.Array:
     """A stream's focal lengths rarely change, and each copy to a GPU delays the call."""
@@ -81,17 +87,17 @@ class DepthModel:
     module: nn.Module
     variables: Any = dataclasses.field(repr=False)
     description: Description = dataclasses.field(repr=False)
-
-    @functools.cached_property
-    def _prepared(self) -> Any:
-        with jax.ensure_compile_time_eval():  # A first use under jit must not keep its tracers.
-            return served(self.module, self.variables)
+    _prepared: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @property
     def served_weights(self) -> Any:
-        """`variables` in the form that the compiled networks take, prepared at first use."""
+        """`variables` in the form that the compiled networks take, prepared again only if an array was replaced."""
+        leaves, kept = jax.tree.leaves(self.variables), self._prepared
         with _PREPARING:
-            return self._prepared
+            if not kept or len(leaves) != len(kept["leaves"]) or any(map(operator.is_not, leaves, kept["leaves"])):
+                with jax.ensure_compile_time_eval():  # A first use under jit must not keep its tracers.
+                    kept.update(weights=served(self.module, self.variables), leaves=leaves)
+            return kept["weights"]
 
     @property
     def metric(self) -> bool:
@@ -202,7 +208,7 @@ class DepthModel:
         images.require_size("each image", *size)
         focals = _on_device(*(self.focal(size, f, fov_deg).pixels for f in _one_each(focal_px, len(batch))))
         maps = framed_network(self.module, self.description.framing, uncertainty=uncertainty)(
-            self.served_weights, batch, focals
+            self.served_weights, _snapshot(batch), focals
         )
         return maps if uncertainty else maps[0]
 
@@ -217,7 +223,8 @@ class DepthModel:
         self.require_single_image()
         if image.ndim == 3:
             return self.function(variables, image[None], focal_px)[0]
-        return apply_framed(self.module, self.description.framing, variables, image, focal_px, uncertainty=False)[0]
+        inputs = _snapshot(image), _snapshot(focal_px)
+        return apply_framed(self.module, self.description.framing, variables, *inputs, uncertainty=False)[0]
 
     def maps_at_focal(self, pixels: np.ndarray, focal: Focal, *, uncertainty: bool) -> Maps:
         """`predict` for decoded pixels and a settled focal length."""

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from tqdm import tqdm
 
@@ -24,6 +25,7 @@ from depthjax.inference.outputs import Prediction
 from depthjax.inference.scale import Known, fit_scale
 from depthjax.ops import Camera
 from depthjax.storage import records
+from depthjax.storage.checksums import checksum
 from depthjax.threads import WORKERS, ordered_map
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class Outcome:
 @dataclasses.dataclass(frozen=True)
 class _Job:
     model: DepthModel
+    weights: str  # tells this model's outputs from another's
     out: Path
     formats: Sequence[str]
     focal_px: float | None
@@ -81,6 +84,7 @@ class _Job:
         facts = {
             "units": "metres" if prediction.unit == "m" else records.RELATIVE,
             "quantity": "camera z",
+            "weights_crc32": self.weights,
             "height": pixels.shape[0],
             "width": pixels.shape[1],
             "intrinsics": prediction.camera._asdict(),
@@ -180,7 +184,8 @@ def predict_files(
     paths, directory = naming.list_inputs(inputs), files.local(out)
     if known and len(paths) > 1:
         raise InputError("known depths belong to one image or video; predict the others separately")
-    job = _Job(model, directory, formats, focal_px, fov_deg, known, png_scale, max_uncertainty)
+    weights = f"{checksum(jax.device_get(model.variables)):08x}"
+    job = _Job(model, weights, directory, formats, focal_px, fov_deg, known, png_scale, max_uncertainty)
     if job.needs_uncertainty:
         model.require_uncertainty()
     directory.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib
-import importlib.util
 import json
 import sys
 from collections.abc import Mapping
@@ -51,13 +50,18 @@ def default(field: dataclasses.Field[Any]) -> Any:
 
 
 @functools.cache
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"depthjax_user_{path.stem}", path)
-    assert spec  # Both exist for any name that ends in .py.
-    assert spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+def _executed(path: Path, source: bytes) -> ModuleType:
+    """Python's importer would take a `.pyc` for a file that was edited within the second."""
+    module = ModuleType(f"depthjax_user_{path.stem}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _import_file(where: str) -> ModuleType:
+    """The same module for as long as the file is unchanged, so that its compiled programs are kept."""
+    path = Path(where).expanduser().resolve()
+    return _executed(path, path.read_bytes())
 
 
 def model_class(name: str) -> type[nn.Module]:
@@ -68,11 +72,7 @@ def model_class(name: str) -> type[nn.Module]:
     if not where:
         raise InputError(f"the model {name!r} is not {' or '.join(BUILT_IN)}; name your own as file.py:Class")
     try:
-        module = (
-            _import_file(Path(where).expanduser().resolve())
-            if where.endswith(".py")
-            else importlib.import_module(where)
-        )
+        module = _import_file(where) if where.endswith(".py") else importlib.import_module(where)
         found = getattr(module, attribute)
     except (ImportError, OSError, AttributeError) as error:
         raise InputError(f"cannot import the model {name!r}: {error}") from error

@@ -8,30 +8,22 @@ import contextlib
 import glob
 import itertools
 import os
-import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
 from depthjax import files
 from depthjax.errors import InputError
+from depthjax.storage.checksums import checksum
 
 FORMAT_VERSION = 1
 
 
 class DamagedCheckpointError(InputError):
     """A checkpoint does not read back as it was written."""
-
-
-def _checksum(tree: Any) -> int:
-    total = 0
-    for leaf in jax.tree.leaves(tree):
-        total = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, total)
-    return total
 
 
 def _this_process_only() -> ocp.options.MultiprocessingOptions:
@@ -75,7 +67,7 @@ def restore(directory: epath.Path, step: int, names: Collection[str]) -> tuple[d
     except Exception as error:  # Orbax and TensorStore report damage with many types, plain Exception included.
         raise DamagedCheckpointError(f"{path}: the checkpoint is damaged: {str(error)[:200]}") from error
     trees = {name: restored[name] for name in names}
-    if any(_checksum(tree) != manifest["checksums"][name] for name, tree in trees.items()):
+    if any(checksum(tree) != manifest["checksums"][name] for name, tree in trees.items()):
         raise DamagedCheckpointError(f"{path}: the checkpoint is damaged: its checksum does not match")
     return trees, manifest
 
@@ -112,7 +104,7 @@ class Writer:
 
     def save(self, step: int, trees: Mapping[str, Any], **notes: Any) -> None:
         """Starts to save `trees` of NumPy arrays, with `notes` in the manifest."""
-        checksums = {name: _checksum(tree) for name, tree in trees.items()}
+        checksums = {name: checksum(tree) for name, tree in trees.items()}
         manifest = ocp.args.JsonSave({"format_version": FORMAT_VERSION, "checksums": checksums, **notes})
         items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
         with self._failures_explained():

@@ -60,6 +60,7 @@ class Record(NamedTuple):
     superseded: frozenset[str]  # the kinds of `.npy` that are older than their PNG, and perhaps another model's
     digests: Digests | None  # None before 0.4.0
     frames: int
+    weights: str  # empty before 0.9.2
 
     @classmethod
     def read(cls, directory: Path, stem: str) -> "Record | None":
@@ -72,8 +73,8 @@ class Record(NamedTuple):
             relative = {*stored.get("earlier_relative", ()), *(latest if stored.get("units") == RELATIVE else ())}
             arrays = {kind.removesuffix(".png") + ".npy" for kind in latest if kind.endswith(".png")}
             superseded = frozenset({*stored.get("earlier_superseded", ()), *arrays - latest})
-            frames = int(stored.get("frames", 0))
-            return cls(path, str(stored["input"]), entries, frozenset(relative), superseded, digests, frames)
+            frames, weights = int(stored.get("frames", 0)), str(stored.get("weights_crc32", ""))
+            return cls(path, str(stored["input"]), entries, frozenset(relative), superseded, digests, frames, weights)
         return None
 
     def own_digest(self, name: str) -> str | None:
@@ -116,6 +117,11 @@ def is_relative(path: Path) -> bool:
 def is_superseded(path: Path) -> bool:
     """Whether a prediction wrote this `.npy`, and a later one a PNG alone."""
     return any(_kind_of(name) in record.superseded and record.own_digest(name) for record, name in _records_of(path))
+
+
+def weights_of(path: Path) -> str:
+    """What identifies the weights of the latest prediction that lists this file; empty if unknown."""
+    return next((record.weights for record, name in _records_of(path) if entry_of(name) in record.entries), "")
 
 
 @contextlib.contextmanager

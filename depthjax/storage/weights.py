@@ -47,11 +47,20 @@ def _read_file(path: files.PathLike) -> tuple[Description, dict[str, Any]]:
     return description, traverse_util.unflatten_dict(paths)
 
 
-def require_apart(source: files.PathLike, out: files.PathLike) -> None:
-    """Refuses an output that would replace the model that it is made from, or a part of its run."""
-    model, target = (PurePath(os.path.realpath(files.location(path))) for path in (source, out))
-    if target == model or any(target.is_relative_to(model / entry) for entry in (FILE, LOG, LATEST, BEST)):
-        raise InputError(f"{out}: belongs to the model {source}; choose another name")
+def _is_run(directory: PurePath) -> bool:
+    try:
+        return bool(Description.of_run(directory))
+    except InputError:
+        return False
+
+
+def require_apart(source: files.PathLike | None, out: files.PathLike) -> None:
+    """Refuses an output that would replace the model that it is made from, or a part of any run."""
+    target = PurePath(os.path.realpath(files.location(out)))
+    model = source and PurePath(os.path.realpath(files.location(source)))
+    runs = (path.parent for path in (target, *target.parents) if path.name in (FILE, LOG, LATEST, BEST))
+    if owner := source if target == model else next((run for run in runs if run == model or _is_run(run)), None):
+        raise InputError(f"{out}: belongs to the model {owner}; choose another name")
 
 
 def read(source: files.PathLike, *, best: bool = False) -> tuple[Description, dict[str, Any]]:

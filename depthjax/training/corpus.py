@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from depthjax.data import Dataset, Example, Frame, Split, inspection, load_example, open_dataset
 from depthjax.data.batches import Batch, to_row
-from depthjax.data.splits import HOLD_OUT_RULE, evenly, named_split, training_and_validation
+from depthjax.data.splits import HOLD_OUT_RULE, division, evenly, named_split, training_and_validation
 from depthjax.errors import InputError, abridge
 from depthjax.framing import Framing
 from depthjax.ops import Camera
@@ -98,6 +98,11 @@ def digest(parts: Sequence[Part]) -> str:
     """Identifies the frames, wherever they are stored."""
     names = [[[frame.name for frame in frames] for frames in (part.training, part.validation)] for part in parts]
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
+
+
+def divisions(parts: Sequence[Part]) -> list[dict[str, Any]]:
+    """What lets an evaluation tell whether a dataset still holds out the same frames."""
+    return [division(part.dataset, part.training, part.validation) for part in parts]
 
 
 def _sample(parts: Sequence[Part], count: int, *, in_metres: bool = False) -> list[tuple[Frame, str]]:

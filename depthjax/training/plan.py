@@ -76,6 +76,7 @@ def describe(config: ConfigDict, parts: Sequence[corpus.Part]) -> Description:
         corpus.digest(parts),
         environment(),
         hold_out_rule=HOLD_OUT_RULE,
+        divisions=corpus.divisions(parts),
     )
     return dataclasses.replace(description, data_means=Plan(config, parts, description).data_means())
 
@@ -88,13 +89,18 @@ class Plan:
     parts: Sequence[corpus.Part]
     description: Description
 
+    @functools.cached_property
+    def _model_class(self) -> type[nn.Module]:
+        """Read once, since a user may edit its file while the run starts."""
+        return registry.model_class(self.config.model.name)
+
     def module(self, axis_name: str | None = None) -> nn.Module:
         """The model. Its class comes from the config in hand, never from a stored description."""
         settings = self.description.model | {
             key: self.config.model[key] for key in ("remat",) if key in self.config.model
         }
-        cls, dtype = registry.model_class(self.config.model.name), runtime.compute_dtype(self.config.dtype)
-        return registry.build(cls, settings, dtype=dtype, axis_name=axis_name)
+        dtype = runtime.compute_dtype(self.config.dtype)
+        return registry.build(self._model_class, settings, dtype=dtype, axis_name=axis_name)
 
     @functools.cached_property
     def second_view(self) -> str | None:

@@ -24,6 +24,17 @@ def _has_saved(directory: epath.Path) -> bool:
     return any(checkpoints.steps(directory / kind) for kind in (LATEST, BEST))
 
 
+def _require_latest(directory: epath.Path, stored: Description) -> None:
+    """Starting again would erase the log. Only a run killed in its first save has a best step and no checkpoint."""
+    if not checkpoints.steps(directory / LATEST):
+        first = min(stored.config["checkpoint_every"], stored.config["validation"]["every"])
+        if not (directory / LATEST).exists() or checkpoints.steps(directory / BEST)[-1] > first:
+            raise InputError(
+                f"{directory}: has its best weights, but no checkpoint to resume from. Choose a new --workdir; "
+                "--config.init_from starts one from the file that `depthjax export --best` writes."
+            )
+
+
 def _other_means(expected: dict[str, float], found: dict[str, float], wording: str) -> str:
     """The first few that differ, for a message. `wording` places the two values."""
     keys = [
@@ -40,6 +51,7 @@ def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.
         validation.check_frames(parts, config.validation)
         return plan.describe(config, parts)
     stored = Description.of_run(directory)
+    _require_latest(directory, stored)
     checks.check_same_run(stored.config, config, directory)
     now = plan.Plan(config, parts, stored).data_means()
     changes = _other_means(stored.data_means, now, "was {:.5g}, and is now {:.5g}")
@@ -52,7 +64,9 @@ def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.
     for key in (key for key in origin if config[key] and config[key] != origin[key]):
         log.warning(f"{directory}: continues from its own checkpoint; to start from {config[key]}, use a new --workdir")
     settings, means = config.to_dict() | origin, now | stored.data_means
-    return dataclasses.replace(stored, config=settings, environment=plan.environment(), data_means=means)
+    return dataclasses.replace(
+        stored, config=settings, environment=plan.environment(), data_means=means, divisions=corpus.divisions(parts)
+    )
 
 
 def open_parts(config: ConfigDict, directory: epath.Path) -> list[corpus.Part]:

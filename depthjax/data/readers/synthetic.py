@@ -73,7 +73,7 @@ def _frame(settings: Settings, split: str, index: int) -> Frame:
     name = f"{split}_{index:06d}"
 
     def asset(part: int, frame: int = 0, baseline: float = 0.0) -> Asset:
-        return Asset(f"{name} of {settings}", lambda: render(settings, split, index, frame, baseline)[part])
+        return Asset(f"{name} of {settings}", lambda: render(settings, split, index, frame, baseline)[part].copy())
 
     now, later = settings.path(split, index)[1]
     rotation = later.rotation @ now.rotation.T
