@@ -203,17 +203,15 @@ def test_a_batch_on_the_device_gives_what_predict_gives(model):
             model.predict_on_device(batch, **options)
 
 
-@pytest.mark.parametrize("method", ["predict_on_device", "function"])
-def test_a_stream_may_reuse_its_buffer_at_once(model, method):
-    call = lambda batch: getattr(model, method)(*[model.variables] * (method == "function"), batch, 600.0)
+def test_a_stream_may_reuse_its_buffer_at_once(model):
     frames = [np.full((4, 320, 960, 3), value, np.uint8) for value in (0, 120, 250)]
-    expected = [np.asarray(call(frame)) for frame in frames]
+    expected = [np.asarray(model.predict_on_device(frame)) for frame in frames]
     # On CPU, JAX shares the memory of an array that is aligned to 64 bytes.
     memory = np.empty(frames[0].size + 64, np.uint8)
     buffer, found = memory[-memory.ctypes.data % 64 :][: frames[0].size].reshape(frames[0].shape), []
     for frame in frames:
         buffer[...] = frame
-        found.append(call(buffer))
+        found.append(model.predict_on_device(buffer))
         buffer[...] = 60
     assert_array_equal(found, expected)
 

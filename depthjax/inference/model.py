@@ -6,7 +6,7 @@ import logging
 import operator
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +68,6 @@ def _one_each(focal_px: Any, count: int) -> list[Any]:
     return focals
 
 
-def _snapshot(values: Any) -> Any:
-    """JAX reads a NumPy array after the call has returned, when a stream may have put its next frame there."""
-    return values.copy() if isinstance(values, np.ndarray) else values
-
-
 @functools.lru_cache(16)
 def _on_device(*focals: float) -> jax.Array:
     """A stream's focal lengths rarely change, and each copy to a GPU delays the call."""
@@ -98,6 +93,11 @@ class DepthModel:
                 with jax.ensure_compile_time_eval():  # A first use under jit must not keep its tracers.
                     kept.update(weights=served(self.module, self.variables), leaves=leaves)
             return kept["weights"]
+
+    def _run(self, compiled: Callable[..., Any], *inputs: Any) -> Any:
+        """Looking for a replaced array takes tens of microseconds, so it is done while the device works."""
+        maps = compiled(used := self._prepared.get("weights") or self.served_weights, *inputs)
+        return maps if (current := self.served_weights) is used else compiled(current, *inputs)
 
     @property
     def metric(self) -> bool:
@@ -142,7 +142,7 @@ class DepthModel:
     ) -> Maps:
         """Depth over a whole uint8 RGB image at the network's resolution, and any uncertainty, unless declined."""
         inputs, window = self.network_inputs(image, camera, view)
-        maps = network(self.module, uncertainty=uncertainty)(self.served_weights, *inputs)
+        maps = self._run(network(self.module, uncertainty=uncertainty), *inputs)
         return jax.tree.map(lambda values: np.asarray(values, np.float32)[0][window], maps)
 
     def predict(
@@ -207,9 +207,9 @@ class DepthModel:
         size = batch.shape[1], batch.shape[2]
         images.require_size("each image", *size)
         focals = _on_device(*(self.focal(size, f, fov_deg).pixels for f in _one_each(focal_px, len(batch))))
-        maps = framed_network(self.module, self.description.framing, uncertainty=uncertainty)(
-            self.served_weights, _snapshot(batch), focals
-        )
+        compiled = framed_network(self.module, self.description.framing, uncertainty=uncertainty)
+        # JAX reads a NumPy array after the call has returned, when a stream may have put its next frame there.
+        maps = self._run(compiled, batch.copy() if isinstance(batch, np.ndarray) else batch, focals)
         return maps if uncertainty else maps[0]
 
     def function(self, variables: Any, image: jax.Array, focal_px: ArrayLike) -> jax.Array:
@@ -223,8 +223,7 @@ class DepthModel:
         self.require_single_image()
         if image.ndim == 3:
             return self.function(variables, image[None], focal_px)[0]
-        inputs = _snapshot(image), _snapshot(focal_px)
-        return apply_framed(self.module, self.description.framing, variables, *inputs, uncertainty=False)[0]
+        return apply_framed(self.module, self.description.framing, variables, image, focal_px, uncertainty=False)[0]
 
     def maps_at_focal(self, pixels: np.ndarray, focal: Focal, *, uncertainty: bool) -> Maps:
         """`predict` for decoded pixels and a settled focal length."""
