@@ -30,12 +30,20 @@ class Term:
 
 def masked_mean(values: jax.Array, mask: jax.Array | bool = True, *, weight: float = 1.0) -> Term:
     """The term for the mean of `values` where `mask`, which broadcasts to them, is true."""
-    mask = jnp.broadcast_to(mask, values.shape)
+    mask = jnp.broadcast_to(jnp.asarray(mask, bool), values.shape)
     return Term(jnp.where(mask, values, 0).sum(dtype=jnp.float32), mask.sum(dtype=jnp.float32), weight)
 
 
+def _measured(truth: jax.Array) -> jax.Array:
+    """Renderers give the sky an infinite depth."""
+    return (truth > 0) & (truth < jnp.inf)
+
+
 def _log_error(prediction: jax.Array, truth: jax.Array) -> jax.Array:
-    return jnp.where(truth > 0, jnp.log(prediction) - jnp.log(jnp.where(truth > 0, truth, 1.0)), 0.0)
+    if prediction.ndim != 3 or truth.ndim != 3:
+        raise ValueError(f"depth and truth must have shape [B, H, W], not {prediction.shape} and {truth.shape}")
+    valid = _measured(truth)
+    return jnp.where(valid, jnp.log(prediction) - jnp.log(jnp.where(valid, truth, 1.0)), 0.0)
 
 
 def _relative_error(log_error: jax.Array) -> jax.Array:
@@ -51,7 +59,7 @@ def depth_error(prediction: jax.Array, truth: jax.Array, metric: jax.Array, kind
     image's mean, whatever `kind` says, since an error in metres would depend on that scale.
     """
     require_choice("loss.depth", kind, DEPTH_LOSSES)
-    valid = truth > 0
+    valid = _measured(truth)
     log_error = _log_error(prediction, truth)
     log_scale = log_error.sum((1, 2), keepdims=True) / jnp.maximum(valid.sum((1, 2), keepdims=True), 1)
     scaled = prediction - truth if kind == "l1" else _relative_error(log_error) if kind == "abs_rel" else log_error
@@ -69,7 +77,8 @@ def staged_depth_loss(
     stages: Sequence[jax.Array], truth: jax.Array, metric: jax.Array, *, kind: str, gamma: float
 ) -> Term:
     """The `discounted` depth error of all stages, over the measured pixels."""
-    return masked_mean(discounted([depth_error(depth, truth, metric, kind) for depth in stages], gamma), truth > 0)
+    errors = [depth_error(depth, truth, metric, kind) for depth in stages]
+    return masked_mean(discounted(errors, gamma), _measured(truth))
 
 
 def gradient_loss(prediction: jax.Array, truth: jax.Array, *, weight: float) -> Term:
@@ -77,8 +86,8 @@ def gradient_loss(prediction: jax.Array, truth: jax.Array, *, weight: float) -> 
 
     A blurred or misplaced depth edge costs most, and a wrong scale nothing.
     """
-    error, terms = _log_error(prediction, truth), []
-    for residual, valid in ((error, truth > 0), (error.swapaxes(1, 2), (truth > 0).swapaxes(1, 2))):
+    error, measured, terms = _log_error(prediction, truth), _measured(truth), []
+    for residual, valid in ((error, measured), (error.swapaxes(1, 2), measured.swapaxes(1, 2))):
         for step in _GRADIENT_STEPS:
             both = valid[:, step:] & valid[:, :-step]
             terms.append(masked_mean(jnp.abs(residual[:, step:] - residual[:, :-step]), both, weight=weight))

@@ -12,6 +12,9 @@ from numpy.testing import assert_allclose
 
 import depthjax
 from depthjax import InputError, images
+from depthjax.data import open_dataset
+from depthjax.data.divisions import division, require_same_division
+from depthjax.data.splits import named_split
 from depthjax.evaluation import PROTOCOLS, Result, compare, evaluate, score
 from depthjax.evaluation.api import plan
 from depthjax.evaluation.breakdown import near_edges
@@ -256,14 +259,18 @@ def test_validation_is_refused_once_the_data_holds_out_frames_that_were_trained_
     for split in ("validation", "val:1"):
         with pytest.raises(InputError, match="own: has changed since the model trained on it"):
             names(source, split)
-    another_camera = write_folder(tmp_path / "other", 10, splits=("train",), source="synthetic:train=10,size=24x72")
-    assert names(another_camera) == ["f09"]
+    numbered_alike = write_folder(tmp_path / "other", 10, splits=("train",), source=f"{SCENES},seed=7")
+    assert names(numbered_alike) == ["f09"]
 
 
-def test_validation_of_a_named_dataset_is_refused_in_another_extent(model):
-    assert plan(model, SCENES, split="validation").cases
+def test_other_scenes_are_other_data_and_a_part_of_a_published_dataset_is_not(model):
+    assert plan(model, f"{SCENES.replace('20', '12')},seed=7", split="validation").cases
     with pytest.raises(InputError, match="has changed since"):
         plan(model, SCENES.replace("20", "12"), split="validation")
+    published = dataclasses.replace(open_dataset(SCENES), name="kitti")
+    earlier = [division(published, [], [])]
+    with pytest.raises(InputError, match="has changed since"):
+        require_same_division(earlier, published, named_split(published, "validation"))
 
 
 def test_scores_that_mix_two_models_predictions_say_so(cli, runs, tmp_path):
@@ -271,6 +278,7 @@ def test_scores_that_mix_two_models_predictions_say_so(cli, runs, tmp_path):
     scored = lambda: cli("eval", "--predictions", tmp_path / "o", "--data", source, "--protocol", "plain")
     for image in ("f00.png", "f01.png"):
         predict_files(depthjax.load(runs("V2Depth")), tmp_path / "data/test/left" / image, tmp_path / "o")
+    predict_files(depthjax.load(runs("PMPNet")), tmp_path / "data/test/left/f01.png", tmp_path / "o", formats="preview")
     assert "mix" not in scored()
     predict_files(depthjax.load(runs("PMPNet")), tmp_path / "data/test/left/f00.png", tmp_path / "o")
     assert "mix the predictions of 2 models" in scored()

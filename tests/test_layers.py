@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from depthjax.models import convolution, layers, thin_convolution
 from depthjax.models.backbones.resnet import BatchNorm, rectified_pool
+from depthjax.ops import Camera
 from depthjax.resizing import resize_features
 from tests.helpers import assert_trees_close, normal, with_gradients
 
@@ -141,3 +142,10 @@ def test_only_bfloat16_off_a_tpu_takes_the_forms_for_a_gpu(monkeypatch, platform
         "dot_general" in str(jax.make_jaxpr(module.apply)({"params": {"kernel": normal(3, 3, 8, 1)}}, x))
     ) == rewritten
     assert ("reduce_window" in str(jax.make_jaxpr(lambda x: rectified_pool(x))(x))) == rewritten
+
+
+def test_inputs_that_would_give_wrong_depth_are_refused():
+    with pytest.raises(ValueError, match="uint8, or floats"):
+        layers.network_input(jnp.zeros((1, 4, 4, 3), jnp.int32), 4, jnp.float32)
+    with pytest.raises(ValueError, match=r"one value or \[B\], not \(2, 1\)"):
+        layers.metres_per_canonical(Camera.centred(jnp.ones((2, 1)), 4, 4), 1.0)

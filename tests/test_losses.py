@@ -65,3 +65,25 @@ def test_mse_moves_the_simulation_and_not_its_target():
 def test_triangular_constraint():
     v1, v2, line = jnp.array([[1.0, 0], [0, 1], [2, 5]])
     assert losses.triangular_error(v1, v2, line, jnp.array([2.0, 3.0])).tolist() == [0, 2]
+
+
+def test_a_mask_counts_each_pixel_once_whatever_its_values():
+    term = losses.masked_mean(jnp.full(4, 3.0), np.array([255, 255, 0, 0], np.uint8))
+    assert (term.total, term.count) == (6, 2)
+
+
+@pytest.mark.parametrize("kind", losses.DEPTH_LOSSES)
+@pytest.mark.parametrize("metric", [True, False])
+def test_infinite_truth_is_no_measurement(kind, metric):
+    def loss(depth, truth):
+        staged = losses.staged_depth_loss([depth], truth, jnp.array([metric]), kind=kind, gamma=1)
+        return staged.total / staged.count + losses.gradient_loss(depth, truth, weight=1).total
+
+    depth = jnp.array([[[3.0, 9.0, 5.0]]])
+    found, expected = (jax.value_and_grad(loss)(depth, TRUTH.at[0, 0, 1].set(sky)) for sky in (jnp.inf, 0))
+    jax.tree.map(assert_array_equal, found, expected)
+
+
+def test_a_channel_axis_is_refused_and_not_broadcast():
+    with pytest.raises(ValueError, match=r"\[B, H, W\], not \(2, 1, 3, 3\)"):
+        losses.depth_error(jnp.ones((2, 1, 3, 3)), jnp.ones((2, 3, 3)), jnp.ones(2, bool), "l1")

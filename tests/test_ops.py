@@ -288,3 +288,26 @@ def test_positions_stay_exact_when_shifts_are_bfloat16(shift):
         return warped, ops.render_rows(features, weights, shifts), ops.correlation_volume(features, features, shifts)
 
     assert_trees_close(results(jnp.bfloat16), results(jnp.float32))
+
+
+def test_one_depth_map_warps_each_source_of_a_batch_as_large_as_its_height():
+    sources, depth, pose = normal(4, 4, 6, 2), 3 + np.abs(normal(4, 6)), ops.Pose.stereo(0.2)
+    expected = zip(*(ops.warp(source, depth, CAMERA, pose) for source in sources), strict=True)
+    assert_trees_close(ops.warp(sources, depth, CAMERA, pose), tuple(map(np.stack, expected)))
+
+
+@pytest.mark.parametrize("unknown", [np.nan, np.inf])
+def test_depth_that_is_not_finite_warps_as_zero_does_with_its_gradients(unknown):
+    total = lambda depth, pose: ops.warp(normal(4, 6, 2), depth, CAMERA, pose)[0].sum()
+    result = lambda value: jax.value_and_grad(total, (0, 1))(
+        jnp.full((4, 6), 4.0).at[1, 3].set(value), ops.Pose.stereo(0.1)
+    )
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result(unknown)))
+    assert_trees_close(result(unknown), result(0.0))
+
+
+def test_integers_are_composited_and_correlated_as_floats_are():
+    values = np.arange(200, 224, dtype=np.uint8).reshape(2, 4, 3)
+    assert_allclose(*(ops.volume_render(jnp.ones((2, 4)), 1.0, x)[0] for x in (values, values * 1.0)), rtol=1e-6)
+    found = ops.correlation_volume(values, values, np.arange(3, dtype=np.uint8))
+    assert_allclose(found, ops.correlation_volume(values * 1.0, values * 1.0, 3), rtol=1e-6)

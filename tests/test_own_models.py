@@ -1,5 +1,6 @@
 """Flax modules as users write them, through training, resuming and export."""
 
+import pickle
 import re
 import shutil
 
@@ -56,11 +57,12 @@ def test_a_run_resumes_after_its_models_file_has_moved(tmp_path):
 
 
 def test_an_edited_file_is_read_again_and_an_unchanged_one_is_not(tmp_path):
-    path = tmp_path / "net.py"
+    path, classes = tmp_path / "net.py", []
     for width in (1, 2):  # Within a second, and of one size.
         path.write_text(f"import flax.linen as nn\nclass Net(nn.Module):\n    width: int = {width}\n")
-        assert registry.model_class(f"{path}:Net")().width == width
-    assert registry.model_class(f"{path}:Net") is registry.model_class(f"{path}:Net")
+        classes.append(registry.model_class(f"{path}:Net"))
+    assert [cls().width for cls in pickle.loads(pickle.dumps(classes))] == [1, 2]
+    assert registry.model_class(f"{path}:Net") is classes[1]
 
 
 class Plain(nn.Module):

@@ -264,7 +264,10 @@ def test_two_copies_of_nyu_are_refused_and_a_link_is_no_copy(tmp_path, file):
     (tmp_path / bts.LISTS["test"].name).write_text("den/rgb_00001.jpg den/sync_depth_00001.png")
     (tmp_path / "a" / file).parent.mkdir(parents=True)
     (tmp_path / "a" / file).touch()
+    (tmp_path / "a/nyu2_test").mkdir()
     (tmp_path / "link").symlink_to("a")
+    if file.endswith(".csv"):  # A list alone is no copy either.
+        (tmp_path / file).touch()
     dataset = open_dataset(f"nyu:{tmp_path}", tmp_path)
     if file.endswith(".jpg"):  # BTS's folders are looked for split by split.
         assert len(dataset.split("test").frames) == 1

@@ -113,14 +113,16 @@ def test_a_run_whose_checkpoints_were_deleted_keeps_its_log_and_one_killed_in_it
     train(settings(2), tmp_path)
     shutil.rmtree(tmp_path / "checkpoints")
     with pytest.raises(InputError, match="has its best weights, but no checkpoint"):
-        train(settings(4), tmp_path)
+        train(settings(2), tmp_path)
     assert max(logged(tmp_path, "loss")) == 2
     (tmp_path / "checkpoints").mkdir()
+    with pytest.raises(InputError, match="has its best weights, but no checkpoint"):
+        train(settings(1), tmp_path)
     assert train(settings(2), tmp_path) == 2
     shutil.rmtree(tmp_path / "checkpoints/2")
     (tmp_path / "best/2").rename(tmp_path / "best/4")
     with pytest.raises(InputError, match="has its best weights, but no checkpoint"):
-        train(settings(4), tmp_path)
+        train(settings(2), tmp_path)
 
 
 def test_raising_num_steps_continues_exactly_and_a_finished_run_is_left_alone(cli, finished, tmp_path):

@@ -4,18 +4,15 @@ import collections
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from depthjax.data.frames import Dataset, Frame, Split
-from depthjax.data.split_lists import fingerprint
 from depthjax.errors import InputError
 
 _VALIDATION = ("validation", "val")
 # A run keeps its rule. Under 1, one frame without a scene hides all scenes, any scene is enough, and truth is ignored.
 HOLD_OUT_RULE = 2
-_MARKS = 32  # enough to recognise a folder of which most frames have gone
 
 
 def seeded_rank(name: str) -> bytes:
@@ -72,28 +69,6 @@ def hold_out(frames: Sequence[Frame], rule: int = HOLD_OUT_RULE) -> tuple[list[F
 def evenly(frames: Sequence[Frame], count: int) -> list[Frame]:
     """At most `count` frames, spread over all of them."""
     return [frames[i] for i in np.linspace(0, len(frames) - 1, min(count, len(frames))).astype(int)]
-
-
-def _marks(dataset: Dataset, frames: Sequence[Frame]) -> list[str]:
-    """Hashes that another version of the same data shares. Only a `folder` can hold any data under one name."""
-    keys = {f"{f.name}/{f.camera.fx:.0f}" for f in frames} if dataset.name == "folder" else {dataset.name}
-    return sorted(seeded_rank(key)[:8].hex() for key in keys)
-
-
-def division(dataset: Dataset, training: Sequence[Frame], validation: Sequence[Frame]) -> dict[str, Any]:
-    """What a run keeps, without any name, of how it divided a dataset."""
-    return {"training": _marks(dataset, training)[:_MARKS], "validation": fingerprint(f.name for f in validation)}
-
-
-def require_same_division(divisions: Sequence[dict[str, Any]], dataset: Dataset, held: Split) -> None:
-    """Refuses frames held out of data that has changed since a run divided it, as the run may have trained on them."""
-    marks = set(_marks(dataset, named_split(dataset, held.held_out_of.partition(":")[0]).frames))
-    earlier = {stored["validation"] for stored in divisions if marks.intersection(stored["training"])}
-    if earlier and fingerprint(frame.name for frame in held.frames) not in earlier:
-        raise InputError(
-            f"{dataset.source}: has changed since the model trained on it, so that it now holds out other frames, "
-            "which the model may have seen. Score another split, or the data as it was."
-        )
 
 
 def _own_validation(dataset: Dataset) -> Split | None:

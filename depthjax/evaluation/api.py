@@ -6,7 +6,8 @@ from typing import Any
 
 from depthjax import files
 from depthjax.data import Dataset, Split, open_dataset
-from depthjax.data.splits import named_split, require_same_division
+from depthjax.data.divisions import require_same_division
+from depthjax.data.splits import named_split
 from depthjax.errors import InputError
 from depthjax.evaluation import evaluator, protocols
 from depthjax.evaluation.results import Result

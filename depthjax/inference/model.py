@@ -82,21 +82,21 @@ class DepthModel:
     module: nn.Module
     variables: Any = dataclasses.field(repr=False)
     description: Description = dataclasses.field(repr=False)
-    _prepared: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @property
     def served_weights(self) -> Any:
         """`variables` in the form that the compiled networks take, prepared again only if an array was replaced."""
-        leaves, kept = jax.tree.leaves(self.variables), self._prepared
+        leaves, kept = jax.tree.leaves(self.variables), vars(self)
         with _PREPARING:
-            if not kept or len(leaves) != len(kept["leaves"]) or any(map(operator.is_not, leaves, kept["leaves"])):
+            earlier = kept.get("_leaves")
+            if earlier is None or len(leaves) != len(earlier) or any(map(operator.is_not, leaves, earlier)):
                 with jax.ensure_compile_time_eval():  # A first use under jit must not keep its tracers.
-                    kept.update(weights=served(self.module, self.variables), leaves=leaves)
-            return kept["weights"]
+                    kept.update(_served=served(self.module, self.variables), _leaves=leaves)
+            return kept["_served"]
 
     def _run(self, compiled: Callable[..., Any], *inputs: Any) -> Any:
         """Looking for a replaced array takes tens of microseconds, so it is done while the device works."""
-        maps = compiled(used := self._prepared.get("weights") or self.served_weights, *inputs)
+        maps = compiled(used := vars(self).get("_served") or self.served_weights, *inputs)
         return maps if (current := self.served_weights) is used else compiled(current, *inputs)
 
     @property

@@ -67,6 +67,8 @@ def network_input(image: jax.Array, stride: int, dtype: Any) -> jax.Array:
     """Normalises uint8 or [0, 1] images, and pads the bottom and right, which leaves the camera as it is."""
     if image.ndim != 4 or image.shape[-1] != 3:
         raise ValueError(f"images must have shape [B, H, W, 3], not {image.shape}")
+    if jnp.issubdtype(image.dtype, jnp.integer) and image.dtype != jnp.uint8:
+        raise ValueError(f"images must be uint8, or floats in [0, 1], not {image.dtype}")
     image = image / 255 if image.dtype == jnp.uint8 else image
     image = ((image - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_STD)).astype(dtype)
     return jnp.pad(image, [(0, 0), (0, -image.shape[1] % stride), (0, -image.shape[2] % stride), (0, 0)], mode="edge")
@@ -74,6 +76,8 @@ def network_input(image: jax.Array, stride: int, dtype: Any) -> jax.Array:
 
 def metres_per_canonical(camera: ops.Camera, canonical_focal: float) -> jax.Array:
     """One image fixes depth only up to the focal length: metres = canonical depth * fx / canonical focal."""
+    if jnp.ndim(camera.fx) > 1:
+        raise ValueError(f"the focal length must be one value or [B], not {jnp.shape(camera.fx)}")
     return over_grid(camera.fx) / canonical_focal
 
 

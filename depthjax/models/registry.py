@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import sys
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -52,7 +53,7 @@ def default(field: dataclasses.Field[Any]) -> Any:
 @functools.cache
 def _executed(path: Path, source: bytes) -> ModuleType:
     """Python's importer would take a `.pyc` for a file that was edited within the second."""
-    module = ModuleType(f"depthjax_user_{path.stem}")
+    module = ModuleType(f"depthjax_user_{path.stem}_{zlib.crc32(source):08x}")  # Pickle finds each version by name.
     module.__file__, sys.modules[module.__name__] = str(path), module
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from depthjax.ops.cameras import EXACT
-from depthjax.ops.sampling import mix_rows, precision_for, shift_matrices
+from depthjax.ops.sampling import as_float, mix_rows, precision_for, shift_matrices
 
 
 def rendering_weights(density: jax.Array, spacing: ArrayLike, *, opaque_end: bool = False) -> jax.Array:
@@ -24,7 +24,7 @@ def volume_render(
     density: jax.Array, spacing: ArrayLike, values: jax.Array, *, opaque_end: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """Composites `values` `[..., S, C]` along each ray. Returns the result `[..., C]` and the weights `[..., S]`."""
-    weights = rendering_weights(density, spacing, opaque_end=opaque_end)
+    weights, values = rendering_weights(density, spacing, opaque_end=opaque_end), as_float(values)
     # Multiplying and then summing takes JAX 0.10 thirty times as long on CPU.
     composite = jnp.einsum("...s,...sc->...c", weights, values, precision=EXACT)
     return composite.astype(values.dtype), weights

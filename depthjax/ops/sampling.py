@@ -41,7 +41,8 @@ def precision_for(features: jax.Array) -> jax.lax.Precision | None:
     return EXACT if features.dtype == jnp.float32 else None
 
 
-def _as_float(image: jax.Array) -> jax.Array:
+def as_float(image: jax.Array) -> jax.Array:
+    """Integers as float32, and floats as they are."""
     return jnp.asarray(image, None if jnp.issubdtype(image.dtype, jnp.floating) else jnp.float32)
 
 
@@ -85,7 +86,7 @@ _weighted_sum.defjvp(functools.partial(jax.jvp, _sum_for_derivatives))
 
 def blend(pixels: jax.Array, taps: Taps) -> jax.Array:
     """The weighted sum `[*batch, *points, C]` of `pixels` `[*batch, N, C]`, over `taps` of `[*batch, *points]`."""
-    pixels = _as_float(pixels)
+    pixels = as_float(pixels)
     shape = taps[0][0].shape
     # With an axis of one left in, JAX 0.10's gradient takes five times as long on CPU.
     batch = [size for size in pixels.shape[:-2] if size != 1]
@@ -112,7 +113,7 @@ def interpolation_matrix(x: jax.Array, size: int, *, padding: Padding = "zeros")
 
 def mix_rows(matrix: jax.Array, image: jax.Array) -> jax.Array:
     """Multiplies each row of `image` `[..., H, W, C]` by its own matrix `[..., H, N, W]`."""
-    image = _as_float(image)
+    image = as_float(image)
     return jnp.matmul(matrix.astype(image.dtype), image, precision=precision_for(image))
 
 

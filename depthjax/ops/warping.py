@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from depthjax.ops.cameras import NEAREST_Z, Camera, Pose
-from depthjax.ops.sampling import bilinear_sample, precision_for, sample_rows, shift_matrices, within
+from depthjax.ops.sampling import as_float, bilinear_sample, precision_for, sample_rows, shift_matrices, within
 
 
 def warp(
@@ -17,15 +17,18 @@ def warp(
 
     Args:
       source: the other view, `[..., H', W', C]`.
-      depth: of the reference view, `[..., H, W]`; 0 means unknown.
+      depth: of the reference view, `[..., H, W]`; 0, NaN or infinity means unknown.
       camera: of the reference view, and of the source unless `source_camera` is given.
       pose: from the reference camera to the source camera.
 
     Returns:
       The warped view `[..., H, W, C]`, and a mask `[..., H, W]` of known points that fall inside the source.
     """
+    depth = jnp.where(jnp.isfinite(depth), depth, 0)  # Masking the result would still leave NaN in the gradient.
     points = pose.apply(camera.unproject(depth))
     xy = (source_camera or camera).project(points)
+    if xy.ndim < source.ndim:  # Or the rows of one depth map would be taken for the sources' batch.
+        xy = jnp.broadcast_to(xy, (*source.shape[:-3], *xy.shape[-3:]))
     seen = (depth > 0) & (points[..., 2] > NEAREST_Z)
     inside = within(xy[..., 0], source.shape[-2]) & within(xy[..., 1], source.shape[-3])
     return jnp.where(seen[..., None], bilinear_sample(source, xy), 0), seen & inside
@@ -55,7 +58,8 @@ def correlation_volume(reference: jax.Array, other: jax.Array, shifts: int | jax
     """
     if reference.shape != other.shape:
         raise ValueError(f"both feature maps must have one shape, not {reference.shape} and {other.shape}")
-    shifts = jnp.asarray(shifts) if np.ndim(shifts) else jnp.arange(shifts)
+    reference, other = as_float(reference), as_float(other)
+    shifts = as_float(jnp.asarray(shifts) if np.ndim(shifts) else jnp.arange(shifts))
     options: dict[str, Any] = {"precision": precision_for(other), "preferred_element_type": jnp.float32}
     # Interpolation is linear, so it can follow the product, and the shifted features are never stored.
     pairs = jnp.einsum("...xc,...uc->...xu", reference, other, **options) / reference.shape[-1]

@@ -26,7 +26,7 @@ class Description:
     environment: dict[str, Any]  # library versions and hardware
     data_means: dict[str, float] = dataclasses.field(default_factory=dict)  # tell other frames with the same names
     hold_out_rule: int = 1  # of `data.splits`, by which the run chose its validation frames
-    divisions: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # `data.splits.division` of each source
+    divisions: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # of each source; see `data.divisions`
 
     @property
     def unit(self) -> str:

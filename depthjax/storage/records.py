@@ -60,7 +60,7 @@ class Record(NamedTuple):
     superseded: frozenset[str]  # the kinds of `.npy` that are older than their PNG, and perhaps another model's
     digests: Digests | None  # None before 0.4.0
     frames: int
-    weights: str  # empty before 0.9.2
+    weights: dict[str, str]  # the CRC-32 of those that made each kind of output; empty before 0.9.2
 
     @classmethod
     def read(cls, directory: Path, stem: str) -> "Record | None":
@@ -73,7 +73,8 @@ class Record(NamedTuple):
             relative = {*stored.get("earlier_relative", ()), *(latest if stored.get("units") == RELATIVE else ())}
             arrays = {kind.removesuffix(".png") + ".npy" for kind in latest if kind.endswith(".png")}
             superseded = frozenset({*stored.get("earlier_superseded", ()), *arrays - latest})
-            frames, weights = int(stored.get("frames", 0)), str(stored.get("weights_crc32", ""))
+            weights = dict(stored.get("earlier_weights", {})) | dict.fromkeys(latest, stored.get("weights_crc32", ""))
+            frames = int(stored.get("frames", 0))
             return cls(path, str(stored["input"]), entries, frozenset(relative), superseded, digests, frames, weights)
         return None
 
@@ -120,8 +121,8 @@ def is_superseded(path: Path) -> bool:
 
 
 def weights_of(path: Path) -> str:
-    """What identifies the weights of the latest prediction that lists this file; empty if unknown."""
-    return next((record.weights for record, name in _records_of(path) if entry_of(name) in record.entries), "")
+    """What identifies the weights that predicted this file; empty if unknown."""
+    return max((str(record.weights.get(_kind_of(name), "")) for record, name in _records_of(path)), default="")
 
 
 @contextlib.contextmanager
@@ -153,6 +154,7 @@ def publish(staged: Path, stem: str, source: Path, facts: dict[str, Any], earlie
         "earlier_outputs": sorted(kept_kinds),
         "earlier_relative": sorted(before.relative & kept_kinds) if before else [],
         "earlier_superseded": sorted(before.superseded & kept_kinds) if before else [],
+        "earlier_weights": {kind: before.weights.get(kind, "") for kind in sorted(kept_kinds)} if before else {},
         **facts,
         "sha256": kept | _digests(staged, names),
     }

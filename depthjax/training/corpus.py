@@ -12,7 +12,8 @@ from ml_collections import ConfigDict
 
 from depthjax.data import Dataset, Example, Frame, Split, inspection, load_example, open_dataset
 from depthjax.data.batches import Batch, to_row
-from depthjax.data.splits import HOLD_OUT_RULE, division, evenly, named_split, training_and_validation
+from depthjax.data.divisions import Division, division
+from depthjax.data.splits import HOLD_OUT_RULE, evenly, named_split, training_and_validation
 from depthjax.errors import InputError, abridge
 from depthjax.framing import Framing
 from depthjax.ops import Camera
@@ -100,7 +101,7 @@ def digest(parts: Sequence[Part]) -> str:
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
 
 
-def divisions(parts: Sequence[Part]) -> list[dict[str, Any]]:
+def divisions(parts: Sequence[Part]) -> list[Division]:
     """What lets an evaluation tell whether a dataset still holds out the same frames."""
     return [division(part.dataset, part.training, part.validation) for part in parts]
 

@@ -9,6 +9,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from depthjax import files
+from depthjax.data.divisions import SAME_MEAN
 from depthjax.data.splits import HOLD_OUT_RULE
 from depthjax.errors import InputError
 from depthjax.storage import checkpoints
@@ -17,18 +18,18 @@ from depthjax.training import checks, corpus, hosts, plan, validation, workdir
 from depthjax.training import state as states
 
 log = logging.getLogger(__name__)
-_SAME_MEAN = 1e-3  # Relative, and far above what another machine's rounding or JPEG decoder changes.
 
 
 def _has_saved(directory: epath.Path) -> bool:
     return any(checkpoints.steps(directory / kind) for kind in (LATEST, BEST))
 
 
-def _require_latest(directory: epath.Path, stored: Description) -> None:
-    """Starting again would erase the log. Only a run killed in its first save has a best step and no checkpoint."""
+def _require_latest(directory: epath.Path, stored: Description, num_steps: int) -> None:
+    """Starting again erases the log. That is right only after a kill in the first save, if the same run follows."""
     if not checkpoints.steps(directory / LATEST):
         first = min(stored.config["checkpoint_every"], stored.config["validation"]["every"])
-        if not (directory / LATEST).exists() or checkpoints.steps(directory / BEST)[-1] > first:
+        killed = (directory / LATEST).exists() and checkpoints.steps(directory / BEST)[-1] <= first
+        if not killed or num_steps != stored.config["num_steps"]:
             raise InputError(
                 f"{directory}: has its best weights, but no checkpoint to resume from. Choose a new --workdir; "
                 "--config.init_from starts one from the file that `depthjax export --best` writes."
@@ -37,9 +38,7 @@ def _require_latest(directory: epath.Path, stored: Description) -> None:
 
 def _other_means(expected: dict[str, float], found: dict[str, float], wording: str) -> str:
     """The first few that differ, for a message. `wording` places the two values."""
-    keys = [
-        key for key, value in expected.items() if not math.isclose(value, found.get(key, value), rel_tol=_SAME_MEAN)
-    ]
+    keys = [key for key, value in expected.items() if not math.isclose(value, found.get(key, value), rel_tol=SAME_MEAN)]
     return "".join(f"; their mean {key} {wording.format(expected[key], found[key])}" for key in keys[:3])
 
 
@@ -51,7 +50,7 @@ def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.
         validation.check_frames(parts, config.validation)
         return plan.describe(config, parts)
     stored = Description.of_run(directory)
-    _require_latest(directory, stored)
+    _require_latest(directory, stored, config.num_steps)
     checks.check_same_run(stored.config, config, directory)
     now = plan.Plan(config, parts, stored).data_means()
     changes = _other_means(stored.data_means, now, "was {:.5g}, and is now {:.5g}")
@@ -64,8 +63,9 @@ def _description(config: ConfigDict, parts: list[corpus.Part], directory: epath.
     for key in (key for key in origin if config[key] and config[key] != origin[key]):
         log.warning(f"{directory}: continues from its own checkpoint; to start from {config[key]}, use a new --workdir")
     settings, means = config.to_dict() | origin, now | stored.data_means
+    divisions = stored.divisions or corpus.divisions(parts)
     return dataclasses.replace(
-        stored, config=settings, environment=plan.environment(), data_means=means, divisions=corpus.divisions(parts)
+        stored, config=settings, environment=plan.environment(), data_means=means, divisions=divisions
     )
 
 

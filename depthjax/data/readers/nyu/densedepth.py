@@ -24,8 +24,10 @@ def _training_depth(path: Path) -> np.ndarray:
 
 
 def find(folders: Sequence[Path]) -> Path | None:
-    """The directory that holds this packaging."""
-    return kinect.only_copy(f for f in folders if any((f / f"nyu2_{name}.csv").is_file() for name in kinect.SPLITS))
+    """The directory that holds this packaging. A spare list without its frames is no copy."""
+    listing = [f for f in folders if any((f / f"nyu2_{name}.csv").is_file() for name in kinect.SPLITS)]
+    whole = (f for f in listing if any((f / f"nyu2_{name}").is_dir() for name in kinect.SPLITS))
+    return kinect.only_copy(whole) or next(iter(listing), None)
 
 
 def read(source: str, root: Path, split_dir: Path | None) -> Dataset:
