@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/depthjax demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # ONNX export holds back JAX and Orbax, so it has an environment of its own.
 test-onnx:

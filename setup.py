@@ -52,6 +52,6 @@ setup(
         # jax2onnx caps Orbax, and needs flax.nnx, which does not import with JAX 0.12.2.
         "onnx": ["jax2onnx>=0.20", "onnxruntime", "jax<=0.12.1"],
         "benchmark": ["torch", "torchvision", "transformers"],
-        "dev": ["import-linter", "mypy~=2.5.0", "pytest", "pytest-xdist", "ruff~=0.17.8"],
+        "dev": ["import-linter", "mypy~=2.5.0", "pytest", "pytest-xdist>=3.8", "ruff~=0.17.8"],
     },
 )

@@ -25,6 +25,12 @@ from depthjax.cli import main
 from tests import helpers
 
 runtime.enable_compilation_cache()
+_SLOWEST = ("test_processes.py", "test_training.py", "test_step.py", "test_models.py", "test_predict.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that both workers finish together."""
+    items.sort(key=lambda item: (*_SLOWEST, item.path.name).index(item.path.name))
 
 
 @pytest.fixture(autouse=True, scope="module")
