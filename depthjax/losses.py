@@ -34,15 +34,15 @@ def masked_mean(values: jax.Array, mask: jax.Array | bool = True, *, weight: flo
     return Term(jnp.where(mask, values, 0).sum(dtype=jnp.float32), mask.sum(dtype=jnp.float32), weight)
 
 
-def _measured(truth: jax.Array) -> jax.Array:
-    """Renderers give the sky an infinite depth."""
+def is_measured(truth: jax.Array) -> jax.Array:
+    """Where the truth has a measurement. Renderers give the sky an infinite depth."""
     return (truth > 0) & (truth < jnp.inf)
 
 
 def _log_error(prediction: jax.Array, truth: jax.Array) -> jax.Array:
     if prediction.ndim != 3 or truth.ndim != 3:
         raise ValueError(f"depth and truth must have shape [B, H, W], not {prediction.shape} and {truth.shape}")
-    valid = _measured(truth)
+    valid = is_measured(truth)
     return jnp.where(valid, jnp.log(prediction) - jnp.log(jnp.where(valid, truth, 1.0)), 0.0)
 
 
@@ -59,7 +59,7 @@ def depth_error(prediction: jax.Array, truth: jax.Array, metric: jax.Array, kind
     image's mean, whatever `kind` says, since an error in metres would depend on that scale.
     """
     require_choice("loss.depth", kind, DEPTH_LOSSES)
-    valid = _measured(truth)
+    valid = is_measured(truth)
     log_error = _log_error(prediction, truth)
     log_scale = log_error.sum((1, 2), keepdims=True) / jnp.maximum(valid.sum((1, 2), keepdims=True), 1)
     scaled = prediction - truth if kind == "l1" else _relative_error(log_error) if kind == "abs_rel" else log_error
@@ -78,7 +78,7 @@ def staged_depth_loss(
 ) -> Term:
     """The `discounted` depth error of all stages, over the measured pixels."""
     errors = [depth_error(depth, truth, metric, kind) for depth in stages]
-    return masked_mean(discounted(errors, gamma), _measured(truth))
+    return masked_mean(discounted(errors, gamma), is_measured(truth))
 
 
 def gradient_loss(prediction: jax.Array, truth: jax.Array, *, weight: float) -> Term:
@@ -86,7 +86,7 @@ def gradient_loss(prediction: jax.Array, truth: jax.Array, *, weight: float) -> 
 
     A blurred or misplaced depth edge costs most, and a wrong scale nothing.
     """
-    error, measured, terms = _log_error(prediction, truth), _measured(truth), []
+    error, measured, terms = _log_error(prediction, truth), is_measured(truth), []
     for residual, valid in ((error, measured), (error.swapaxes(1, 2), measured.swapaxes(1, 2))):
         for step in _GRADIENT_STEPS:
             both = valid[:, step:] & valid[:, :-step]

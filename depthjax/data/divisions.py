@@ -47,8 +47,10 @@ def _is_of(stored: Division, dataset: Dataset, frames: dict[str, Frame]) -> bool
 def require_same_division(divisions: Sequence[Division], dataset: Dataset, held: Split) -> None:
     """Refuses frames held out of data that has changed since a run divided it, as the run may have trained on them."""
     frames = _by_hash(dataset.split(held.held_out_of.partition(":")[0]).frames)
-    earlier = {stored["validation"] for stored in divisions if _is_of(stored, dataset, frames)}
-    if earlier and fingerprint(frame.name for frame in held.frames) not in earlier:
+    now = fingerprint(frame.name for frame in held.frames)
+    # The names are compared first, so that a run's one source is not decoded while it is unchanged.
+    changed = any(stored["validation"] != now and _is_of(stored, dataset, frames) for stored in divisions)
+    if changed and not any(stored["validation"] == now and _is_of(stored, dataset, frames) for stored in divisions):
         raise InputError(
             f"{dataset.source}: has changed since the model trained on it, so that it now holds out other frames, "
             "which the model may have seen. Score another split, or the data as it was."

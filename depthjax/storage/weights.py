@@ -59,7 +59,8 @@ def require_apart(source: files.PathLike | None, out: files.PathLike) -> None:
     target = PurePath(os.path.realpath(files.location(out)))
     model = source and PurePath(os.path.realpath(files.location(source)))
     runs = (path.parent for path in (target, *target.parents) if path.name in (FILE, LOG, LATEST, BEST))
-    if owner := source if target == model else next((run for run in runs if run == model or _is_run(run)), None):
+    owner = source if target == model else next((run for run in runs if run == model or _is_run(run)), None)
+    if owner:
         raise InputError(f"{out}: belongs to the model {owner}; choose another name")
 
 

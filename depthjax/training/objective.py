@@ -10,7 +10,7 @@ from depthjax.models import DepthOutput
 
 def recipe_terms(output: DepthOutput, batch: Batch, settings: ConfigDict) -> dict[str, losses.Term]:
     """The terms of a config's `loss` section, by name."""
-    stages, measured = (*output.intermediates, output.depth), batch.depth > 0
+    stages, measured = (*output.intermediates, output.depth), losses.is_measured(batch.depth)
     terms = {
         "depth": losses.staged_depth_loss(stages, batch.depth, batch.metric, kind=settings.depth, gamma=settings.gamma)
     }
