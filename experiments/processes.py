@@ -30,12 +30,17 @@ def start(arguments: Sequence[object], devices: int | None = 1, prelude: str = "
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+def free_port() -> int:
+    """One that nothing listens at on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def start_hosts(
     arguments: Sequence[object], hosts: int, devices: int, last: Sequence[object] | None = None
 ) -> list[subprocess.Popen[str]]:
     """One training run over several processes on loopback. The `last` may have other arguments."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        peers = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", hosts]
+    peers = ["--coordinator", f"127.0.0.1:{free_port()}", "--num-processes", hosts]
     commands = [*[arguments] * (hosts - 1), last or arguments]
     return [start([*command, *peers, "--process-id", index], devices) for index, command in enumerate(commands)]
 

@@ -11,7 +11,7 @@ import pytest
 
 from depthjax.training import train
 from depthjax.training.cost import plan_for
-from experiments.processes import finish, kill_once, latest_step, start, start_hosts
+from experiments.processes import finish, free_port, kill_once, latest_step, start, start_hosts
 from tests.helpers import SMALL_NET, as_arguments, assert_trees_close, logged, micro, saved, truncate, write_folder
 
 WITHOUT_TENSORFLOW = "sys.modules['tensorflow'] = None"
@@ -88,8 +88,7 @@ def two_hosts(root, first, second):
 
 
 def test_ctrl_c_ends_a_host_that_waits_for_the_others(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     peers = "--coordinator", f"127.0.0.1:{port}", "--num-processes", 2, "--process-id", 0
     host = start([*as_arguments(micro()), "--workdir", tmp_path, *peers])
     while host.poll() is None:

@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 
 from depthjax.data.augment import augment
 from depthjax.data.batches import Batch
+from depthjax.losses import is_measured
 from depthjax.models import registry
 from depthjax.models.interface import SAMPLING_RNG
 from depthjax.ops.devices import final_program
@@ -99,7 +100,7 @@ def make_step(module: nn.Module, config: ConfigDict, *, unroll: bool) -> Step:
 
     def gradients(variables: dict[str, Any], batch: Batch, key: jax.Array) -> tuple[Any, Any, Any]:
         params, others = variables["params"], {name: tree for name, tree in variables.items() if name != "params"}
-        measured = jax.lax.psum(jnp.sum(batch.depth > 0, dtype=jnp.float32), AXIS)
+        measured = jax.lax.psum(jnp.sum(is_measured(batch.depth), dtype=jnp.float32), AXIS)
         gradient = jax.grad(share_of_loss, has_aux=True)
         if parts == 1:
             grads, (others, sums) = gradient(params, others, batch, key, measured)
