@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo
 from numpy.testing import assert_allclose, assert_array_equal
 
 from depthjax import ops, runtime, tuning
@@ -26,13 +27,20 @@ from tests.helpers import SMALL_NET, micro, normal, with_gradients
 ON_CARD = bool(os.environ.get("DEPTHJAX_TEST_GPU"))
 
 
+def by_xla(attend, *arrays, implementation, **options):
+    """Refuses what JAX would refuse to give cuDNN."""
+    total = lambda *arrays: attend(*arrays, implementation=implementation, **options).sum()
+    jax.eval_shape(jax.grad(total), *arrays)
+    return attend(*arrays, **options)
+
+
 @pytest.fixture(autouse=True)
 def _card(monkeypatch):
     if ON_CARD:
         monkeypatch.delenv("XLA_FLAGS", raising=False)
     else:
-        by_xla = jax.nn.dot_product_attention
-        monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *arrays, implementation: by_xla(*arrays))
+        monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
+        monkeypatch.setattr(jax.nn, "dot_product_attention", functools.partial(by_xla, jax.nn.dot_product_attention))
         for module in (devices, tuning):
             monkeypatch.setattr(module, "cuda_capability", lambda: 9.0)
     yield
@@ -83,7 +91,7 @@ def test_convex_upsampling_has_no_reduction_in_a_final_program_alone_and_the_sam
         assert_allclose(upsample(*arguments, 2), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("queries", "keys", "channels"), [(301, 77, 64), (40, 40, 8)])
+@pytest.mark.parametrize(("queries", "keys", "channels"), [(301, 77, 64), (40, 40, 8), (6, 3, 8), (3, 6, 8)])
 def test_cudnns_attention_and_its_gradients_are_the_stored_ones(queries, keys, channels):
     arrays = [rounded(2, 3, count, channels, seed=seed) for seed, count in enumerate((queries, keys, keys))]
     expected = with_gradients(lambda q, k, v: attention.Attention.of(q, k).mix(v), *exact(arrays))

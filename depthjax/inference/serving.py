@@ -1,5 +1,6 @@
 """The compiled network, and weights prepared for it once instead of at every call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike
 
 from depthjax.framing import Framing
@@ -41,17 +43,28 @@ def _as_variables(weights: Any) -> Any:
 
 
 def _maps(output: DepthOutput, uncertainty: bool) -> Maps:
-    return output.depth, output.uncertainty if uncertainty else None
+    """A user's model may give another type, in which resizing would round again."""
+    return jax.tree.map(lambda x: x.astype(jnp.float32), (output.depth, output.uncertainty if uncertainty else None))
 
 
 def apply_framed(
     module: nn.Module, framing: Framing, variables: Any, images: jax.Array, focal_px: ArrayLike, *, uncertainty: bool
 ) -> Maps:
     """Depth, and its uncertainty if asked for, at the size of `images` `[B, H, W, 3]`, whatever that is."""
+    framed = functools.partial(_framed, module, framing, uncertainty=uncertainty)
+    if (sharding := jax.typeof(images).sharding).mesh.explicit_axes:
+        # That is `jax.make_mesh`'s default, under which each pad and gather would have to state its sharding.
+        framed = jax.sharding.auto_axes(framed, out_sharding=sharding.update(spec=PartitionSpec(sharding.spec[0])))
+    return framed(variables, images, jnp.asarray(focal_px, jnp.float32))
+
+
+def _framed(
+    module: nn.Module, framing: Framing, variables: Any, images: jax.Array, focal_px: jax.Array, *, uncertainty: bool
+) -> Maps:
     batch, height, width, _ = images.shape
     # The placement depends on fx / fy alone, so it does not need the focal length's value.
     place = framing.for_prediction((height, width), Camera.centred(1.0, height, width))
-    camera = place.camera(Camera.centred(jnp.asarray(focal_px, jnp.float32), height, width))
+    camera = place.camera(Camera.centred(focal_px, height, width))
     canvas = jnp.pad(resize_on_device(jnp.asarray(images), place.size), [(0, 0), *place.padding(), (0, 0)], mode="edge")
     output = apply(module, variables, canvas, Camera(*(jnp.broadcast_to(field, (batch,)) for field in camera)))
     return jax.tree.map(lambda x: resize_bilinear(x[:, *place.window], (height, width)), _maps(output, uncertainty))
@@ -95,6 +108,13 @@ def folded(variables: Any) -> Flat:
     return params
 
 
+def _place_of(variables: Any) -> Sharding | None:
+    """A whole copy on each device that a user has put `variables` on, if any."""
+    if not getattr(first := jax.tree.leaves(variables)[0], "committed", False):
+        return None
+    return first.sharding.update(spec=PartitionSpec()) if isinstance(first.sharding, NamedSharding) else first.sharding
+
+
 def served(module: Any, variables: Any, platform: str | None = None) -> Any:
     """`variables` as `network` runs fastest with them on `platform`, by default this process's.
 
@@ -108,4 +128,4 @@ def served(module: Any, variables: Any, platform: str | None = None) -> Any:
         params[path] = params[path].astype(module.dtype)
         if on_gpu and params[path].ndim == 4:
             params[*path[:-1], _OHWI] = np.ascontiguousarray(np.moveaxis(params.pop(path), -1, 0))
-    return jax.device_put({"params": traverse_util.unflatten_dict(params)})
+    return jax.device_put({"params": traverse_util.unflatten_dict(params)}, _place_of(variables))

@@ -62,8 +62,12 @@ def _suits_cudnn(query: jax.Array) -> bool:
 
 
 def _by_cudnn(query: jax.Array, key: jax.Array, values: jax.Array) -> jax.Array:
-    heads = (x.reshape(-1, x.shape[-2], 1, x.shape[-1]) for x in (query, key, values))
-    return jax.nn.dot_product_attention(*heads, implementation="cudnn").reshape(query.shape)
+    """JAX refuses the gradient of an odd length. A padded key is masked; a padded query is computed, and dropped."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    heads = [aligned(x.reshape(-1, x.shape[-2], 1, x.shape[-1]), 1, 2) for x in (query, key, values)]
+    lengths = jnp.full(len(heads[0]), keys, jnp.int32) if keys % 2 else None
+    mixed = jax.nn.dot_product_attention(*heads, key_value_seq_lengths=lengths, implementation="cudnn")
+    return mixed[:, :queries].reshape(query.shape)
 
 
 def _by_blocks(query: jax.Array, key: jax.Array, values: jax.Array) -> jax.Array:
