@@ -3,16 +3,20 @@
 import contextlib
 import functools
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from depthjax.errors import InputError
 
 MAX_PIXELS = 80_000_000
 DEPTH_SUFFIXES = (".png", ".npy")
+_LEAST_PEAK = 2**12  # A 16-bit image that stays below it may hold a sensor's 8 to 12 bits.
+_UNKNOWN_RANGE = "which leaves its range unknown; scale it to 8 or 16 bits"
+_WHITE_IS_ZERO = 0  # A kind of grey TIFF, which Pillow inverts only up to 8 bits.
 
 
 def depth_unit(*, metric: bool) -> str:
@@ -44,7 +48,7 @@ def explained(label: object) -> Iterator[None]:
         raise InputError(f"{label}: is too large; the limit is {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{label}: is not an image, or is damaged") from error
-    except (OSError, SyntaxError, ValueError) as error:
+    except Exception as error:  # Each of Pillow's decoders has its own kinds.
         raise InputError(f"{label}: cannot read the image: {getattr(error, 'strerror', None) or error}") from error
 
 
@@ -64,29 +68,36 @@ def opened(source: Path | bytes, label: object = None) -> Iterator[Image.Image]:
         yield image
 
 
-def upright_rgb(image: Image.Image) -> np.ndarray:
+def upright_rgb(image: Image.Image, *, accept_dark: bool = False) -> np.ndarray:
     """The pixels as a viewer shows them: rotated by EXIF, 8 bits, three channels, without alpha."""
+    # Only the decoder's settings tell that colour had 16 bits, and decoding discards them.
+    deep = not accept_dark and any(re.search(";16[BLN]", str(tile.args)) for tile in getattr(image, "tile", ()))
+    negative = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
     image = ImageOps.exif_transpose(image)
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits at 255.
-        image = Image.fromarray(eight_bit(np.asarray(image)))
+        values, deep = eight_bit(np.asarray(image)), False
+        image = Image.fromarray(255 - values if negative else values)
     if image.mode != "RGB":
         image = (image.convert("RGBA") if image.has_transparency_data else image).convert("RGB")
-    return np.asarray(image)
+    pixels = np.asarray(image)
+    if deep and pixels.max() < _LEAST_PEAK >> 8:
+        raise ValueError(f"its values are all below {_LEAST_PEAK}, {_UNKNOWN_RANGE}")
+    return pixels
 
 
 def eight_bit(values: np.ndarray) -> np.ndarray:
     """The high byte of 16-bit values, which is what Pillow keeps of a 16-bit colour image."""
-    if 0 < (brightest := values.max()) < 2**12 or brightest >= 2**16:  # A sensor's 8 to 12 bits, or over 16.
-        raise ValueError(f"its largest value is {brightest}, which leaves its range unknown; scale it to 8 or 16 bits")
+    if 0 < (brightest := values.max()) < _LEAST_PEAK or brightest >= 2**16:
+        raise ValueError(f"its largest value is {brightest}, {_UNKNOWN_RANGE}")
     return (np.maximum(values, 0) >> 8).astype(np.uint8)
 
 
-def read_image(source: Path | bytes, label: object = None) -> np.ndarray:
-    """Decodes any image that Pillow opens."""
+def read_image(source: Path | bytes, label: object = None, *, accept_dark: bool = False) -> np.ndarray:
+    """Decodes any image that Pillow opens. 16-bit colour that is nearly black is refused, unless `accept_dark`."""
     with opened(source, label) as image:
-        return upright_rgb(image)
+        return upright_rgb(image, accept_dark=accept_dark)
 
 
 def read_array(path: Path) -> np.ndarray:

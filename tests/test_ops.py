@@ -311,3 +311,9 @@ def test_integers_are_composited_and_correlated_as_floats_are():
     assert_allclose(*(ops.volume_render(jnp.ones((2, 4)), 1.0, x)[0] for x in (values, values * 1.0)), rtol=1e-6)
     found = ops.correlation_volume(values, values, np.arange(3, dtype=np.uint8))
     assert_allclose(found, ops.correlation_volume(values * 1.0, values * 1.0, 3), rtol=1e-6)
+
+
+def test_a_rotation_from_half_precision_is_computed_in_float32():
+    vector = jnp.array([0.1, 0.5, 0.2], jnp.bfloat16)
+    expected = Rotation.from_rotvec(np.float32(vector)).as_matrix()
+    assert_allclose(ops.Pose.from_rotation_vector(vector, vector).rotation, expected, atol=1e-6)

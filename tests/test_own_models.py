@@ -106,3 +106,20 @@ def test_an_unset_field_and_the_wrong_class_are_explained(tmp_path, caplog):
     ):
         with pytest.raises(InputError, match=f"{re.escape(str(tmp_path))}, which holds .*Plain: .*{cause}"):
             depthjax.load(tmp_path, model_class=cls)
+
+
+class Rounding(nn.Module):
+    dtype: object = jnp.float32
+
+    @nn.compact
+    def __call__(self, image, camera, view=None, *, train=False):
+        return DepthOutput(jnp.exp(nn.Dense(1, dtype=self.dtype)(image)[..., 0]))
+
+
+def test_depth_in_bfloat16_is_named_and_predicted_and_exported_in_float32(tmp_path, caplog):
+    changes = {"model": f"{__name__}:Rounding", "dtype": "bfloat16", "num_steps": 1}
+    train(idioms(changes), tmp_path / "run")
+    assert "Rounding's depth is bfloat16" in caplog.text
+    model = depthjax.load(tmp_path / "run", model_class=Rounding, dtype="bfloat16")
+    assert model.predict_on_device(scene().image[None]).dtype == jnp.float32
+    assert export(model, "safetensors", tmp_path / "file") == 0

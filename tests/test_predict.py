@@ -1,7 +1,10 @@
 import dataclasses
 import json
+import struct
 import time
+from unittest import mock
 
+import av
 import jax
 import jax.numpy as jnp
 import matplotlib
@@ -13,7 +16,7 @@ from PIL import ExifTags, Image
 
 import depthjax
 from depthjax import InputError, images, pictures
-from depthjax.data import streets
+from depthjax.data import prepared, streets
 from depthjax.data.readers import synthetic
 from depthjax.inference import fit_scale, internal_pictures, predict_files, serving
 from depthjax.inference.outputs import Prediction
@@ -423,3 +426,64 @@ def test_a_photo_that_lost_its_recorded_size_gives_metres_only_if_it_cannot_have
     assert_array_equal(model.predict(save_image(tmp_path / "a.png", IMAGE, exif=exif)), model.predict(IMAGE, 96))
     with pytest.raises(InputError, match=r"b\.png: has lost the size that its camera recorded"):
         model.predict(save_image(tmp_path / "b.png", IMAGE[::2, ::2], exif=exif))
+
+
+def deep_png(path, values):
+    codec = av.CodecContext.create("png", "w")
+    (codec.height, codec.width), codec.pix_fmt = values.shape[:2], "rgb48be"
+    path.write_bytes(b"".join(map(bytes, codec.encode(av.VideoFrame.from_ndarray(values, "rgb48le")))))
+    return path
+
+
+@pytest.mark.parametrize("factor", [1, 16])
+def test_a_sensors_few_bits_in_a_16_bit_colour_file_are_refused_unless_it_was_prepared(tmp_path, factor):
+    path = deep_png(tmp_path / "a.png", IMAGE.astype(np.uint16) * factor)
+    with pytest.raises(InputError, match=r"a\.png: cannot read the image: its values are all below 4096"):
+        images.read_image(path)
+    entry = {"name": "a", "scene": "", "camera": [1] * 4, "truths": [], "views": {}, "metric": True}
+    stored = prepared._frame(entry, tmp_path, lambda: {"image": path.read_bytes()})
+    assert_array_equal(stored.image.load(), IMAGE // (256 / factor))
+    assert_array_equal(images.read_image(deep_png(path, IMAGE.astype(np.uint16) * 257)), IMAGE)
+    assert_array_equal(images.read_image(save_image(path, IMAGE // 32)), IMAGE // 32)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_tiff_whose_zero_is_white_is_no_negative(tmp_path, dtype):
+    values = IMAGE[..., 0].astype(dtype) * dtype(np.iinfo(dtype).max // 255)
+    Image.fromarray(values).save(path := tmp_path / "a.tif")
+    entry = lambda value: struct.pack("<HHIH", ExifTags.Base.PhotometricInterpretation, 3, 1, value)
+    path.write_bytes(path.read_bytes().replace(entry(1), entry(0)))
+    assert_array_equal(images.read_image(path)[..., 0], 255 - IMAGE[..., 0])
+
+
+@pytest.mark.parametrize("error", [RuntimeError, IndexError, struct.error])
+def test_whatever_a_decoder_raises_names_the_file(tmp_path, monkeypatch, error):
+    path = save_image(tmp_path / "a.png", IMAGE)
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", mock.Mock(side_effect=error("no")))
+    with pytest.raises(InputError, match=r"a\.png: cannot read the image: no"):
+        images.read_image(path)
+
+
+def test_threads_keep_the_callers_device_and_precision():
+    def settings(_):
+        return jnp.zeros(1).device, jax.config.jax_default_matmul_precision
+
+    with jax.default_device(jax.devices()[2]), jax.default_matmul_precision("highest"):
+        assert list(ordered_map(settings, range(3))) == [(jax.devices()[2], "highest")] * 3
+    assert list(ordered_map(settings, range(1))) == [(jax.devices()[0], None)]
+
+
+def test_served_weights_stay_on_the_devices_that_hold_the_variables(model):
+    half, mesh = model.module.clone(dtype=jnp.bfloat16), jax.make_mesh((4,), ("batch",))
+    for place, expected in ((jax.devices()[2], jax.devices()[2:3]), (jax.NamedSharding(mesh, jax.P()), jax.devices())):
+        leaves = jax.tree.leaves(serving.served(half, jax.device_put(model.variables, place)))
+        assert all(leaf.committed and leaf.devices() == set(expected) for leaf in leaves)
+    assert not any(leaf.committed for leaf in jax.tree.leaves(serving.served(half, model.variables)))
+
+
+def test_a_batch_over_an_explicit_mesh_stays_sharded_and_gives_the_same_depth(model):
+    batch = np.stack([np.roll(IMAGE, 20 * index, 1) for index in range(4)])
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("batch",)), jax.P("batch"))
+    depth = model.predict_on_device(jax.device_put(batch, sharding), [80, 90, 100, 110])
+    assert depth.sharding.is_equivalent_to(sharding, 3)
+    assert_allclose(depth, model.predict(batch, [80, 90, 100, 110]), rtol=1e-4)

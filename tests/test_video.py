@@ -7,6 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from av.stream import Disposition
 from numpy.testing import assert_allclose, assert_array_equal
 
 from depthjax import InputError, images, pictures
@@ -226,3 +227,77 @@ def test_a_folders_videos_are_read_or_named(predict, tmp_path):
     (folder / "c.wmv").touch()
     assert "c.wmv cannot be read in that format; convert to MP4" in predict(folder)
     assert [record(tmp_path / "o" / stem)["frames"] for stem in "ab"] == [3, 3]
+
+
+def overwrite_packet(path, index, part, byte):
+    with av.open(str(path)) as container:
+        packet = [bytes(packet) for packet in container.demux()][index]
+    content = bytearray(path.read_bytes())
+    start, stop = (content.index(packet) + round(share * len(packet)) for share in part)
+    content[start:stop] = bytes([byte]) * (stop - start)
+    path.write_bytes(content)
+    return path
+
+
+def test_damage_that_the_decoder_conceals_is_named(predict, tmp_path):
+    path = overwrite_packet(write_video(tmp_path / "a.mp4", FRAMES, coding={"g": "1"}), 7, (0.6, 0.8), 0)
+    assert "a.mp4: is damaged from about frame 7: the decoder had to guess" in predict(path, status=2)
+    assert record(tmp_path / "o/a")["frames"] == 20
+
+
+def test_a_packet_that_cannot_be_decoded_loses_no_other_frame(tmp_path):
+    whole = list(video.Reader(path := write_video(tmp_path / "a.mp4", FRAMES, coding={"g": "1"})))
+    reader = video.Reader(overwrite_packet(path, 3, (0, 1), 255))
+    assert_array_equal(list(reader), whole[:3] + whole[4:])
+    assert reader.fault.startswith("is damaged from about frame 3")
+    assert_allclose(reader.times[2:4], [0.2, 0.4])
+
+
+@pytest.mark.parametrize("ending", ["mkv", "mp4"])
+def test_a_cover_picture_is_not_the_video(tmp_path, ending):
+    with av.open(str(path := tmp_path / f"a.{ending}"), "w") as container:
+        cover = container.add_stream("mjpeg", 10, width=144, height=48, pix_fmt="yuvj420p")
+        if ending == "mkv":
+            main = container.add_stream("libx264", 10, width=144, height=48)
+            main.disposition, contents = Disposition.default, FRAMES[:5]
+            frames = [av.VideoFrame.from_ndarray(pixels, "rgb24") for pixels in contents]
+        else:
+            main, cover.disposition = container.add_stream("aac", 8000, layout="mono"), Disposition.attached_pic
+            frames = [av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")]
+            frames[0].sample_rate = 8000
+        for stream, own in ((cover, [av.VideoFrame.from_ndarray(IMAGE, "rgb24")]), (main, frames)):
+            for frame in (*own, None):
+                container.mux(stream.encode(frame))
+    if ending == "mkv":
+        assert read(path) == (5, "")
+    else:
+        with pytest.raises(InputError, match="has no video stream"):
+            read(path)
+
+
+def perceptual_quantiser(nits):
+    power = (nits / 10_000) ** (2610 / 16384)
+    return ((3424 / 4096 + 2413 / 128 * power) / (1 + 2392 / 128 * power)) ** (2523 / 32)
+
+
+def hybrid_log_gamma(nits):
+    light = nits / 1000 * (nits @ [0.2627, 0.678, 0.0593] / 1000 + 1e-9)[..., None] ** (1 / 1.2 - 1)
+    high = 0.17883277 * np.log(12 * np.maximum(light, 1 / 12) - 0.28466892) + 0.55991073
+    return np.where(light <= 1 / 12, np.sqrt(3 * light), high)
+
+
+@pytest.mark.parametrize(("transfer", "curve"), [(16, perceptual_quantiser), (18, hybrid_log_gamma)])
+def test_hdr_video_gives_the_pixels_of_its_standard_version(tmp_path, transfer, curve):
+    # By ITU-R BT.2087 for the primaries, BT.2408 for white at 203 nits, and BT.2100 for the curves.
+    to_wide = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]])
+    signal = np.round(65535 * curve(203 * (IMAGE / 255) ** 2.4 @ to_wide.T)).astype(np.uint16)
+    frame = av.VideoFrame.from_ndarray(signal, "rgb48le")
+    frame = frame.reformat(format="yuv444p10le", dst_colorspace=9, dst_color_range=1)
+    frame.color_trc, frame.color_primaries = transfer, 9
+    with av.open(str(tmp_path / "a.mov"), "w") as container:
+        stream = container.add_stream("libx264", 10, {"qp": "0"}, width=144, height=48, pix_fmt=frame.format.name)
+        for name in ("colorspace", "color_range", "color_trc", "color_primaries"):
+            setattr(stream.codec_context, name, getattr(frame, name))
+        container.mux([*stream.encode(frame), *stream.encode()])
+    (found,) = video.Reader(tmp_path / "a.mov")
+    assert np.abs(found.astype(int) - IMAGE).mean() < 1.5

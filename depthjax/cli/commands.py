@@ -22,10 +22,8 @@ _FOCAL_SOURCES = {
 }
 
 
-def _model(args: Namespace, dtype: str = "auto") -> "DepthModel":
-    return depthjax.load(
-        args.model, best=args.best, dtype=dtype, model_class=args.model_class, iterations=args.iterations
-    )
+def _model(args: Namespace) -> "DepthModel":
+    return depthjax.load(args.model, best=args.best, model_class=args.model_class, iterations=args.iterations)
 
 
 def run_demo(args: Namespace) -> None:
@@ -132,7 +130,7 @@ def run_export(args: Namespace) -> None:
     from depthjax.inference.exporting import export, natural_size
     from depthjax.storage import weights
 
-    model = _model(args, "float32")
+    model = _model(args)
     weights.require_apart(args.model, args.out)
     size = args.size or natural_size(model)
     difference = export(model, args.format, args.out, size=size)

@@ -76,7 +76,8 @@ def _frame(entry: dict[str, Any], directory: epath.Path, record: Callable[[], di
     origin = f"{directory} ({entry['name']})"
 
     def image(key: str) -> Asset:
-        return Asset(origin, lambda: images.read_image(record()[key], origin))
+        # What `prepare` once accepted always opens.
+        return Asset(origin, lambda: images.read_image(record()[key], origin, accept_dark=True))
 
     def truth(key: str) -> Asset:
         return Asset(origin, lambda: np.load(io.BytesIO(zlib.decompress(record()[key])), allow_pickle=False))

@@ -1,5 +1,6 @@
 """Exporting the very function that predicts, with a check that the file computes the same."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable
@@ -97,12 +98,14 @@ def natural_size(model: DepthModel) -> Size:
 def export(model: DepthModel, kind: str, out: files.PathLike, *, size: Size | None = None) -> float:
     """Writes `model` as "safetensors", "stablehlo" or "onnx", and returns its largest relative difference.
 
-    The last two take uint8 images `[B, *size, 3]` and their focal lengths `[B]`, and give depth `[B, *size]`. The
-    model must be loaded in float32. Nothing is written unless the export agrees with it to `TOLERANCE`.
+    The last two take uint8 images `[B, *size, 3]` and their focal lengths `[B]`, and give depth `[B, *size]`. All
+    are float32, whatever the model computes in. Nothing is written unless the export agrees with it to `TOLERANCE`.
     """
     require_choice("the format", kind, _EXPORTERS)
     if kind != "safetensors":
         model.require_single_image()
+    if "dtype" in {field.name for field in dataclasses.fields(model.module)}:
+        model = dataclasses.replace(model, module=model.module.clone(dtype=runtime.compute_dtype("float32")))
     size = size or natural_size(model)
     images.require_size("the export's input", *size)
     scenes = open_dataset("synthetic:train=2").split("train").frames

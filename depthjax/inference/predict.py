@@ -110,7 +110,7 @@ class _Job:
         return facts, ""
 
     def video(self, path: Path, base: Path) -> tuple[dict[str, Any], str]:
-        """Writes outputs whose names start with `base`. Gives the record's facts, and why the frames ended early."""
+        """Writes outputs whose names start with `base`. Gives the record's facts, and what is wrong with the file."""
         from depthjax.inference import video
 
         folder, kinds = Path(f"{base}{records.VIDEO_FRAMES}"), [kind for kind in self.formats if kind != "preview"]
@@ -148,7 +148,7 @@ class _Job:
                 facts, fault = (self.video if naming.is_video(path) else self.image)(path, staged / claim.stem)
             record = records.publish(staged, claim.stem, path, facts, claim.earlier)
             if fault:
-                raise InputError(f"{path}: {fault}. Its outputs hold the first {facts['frames']} frames")
+                raise InputError(f"{path}: {fault}. Its outputs hold the {facts['frames']} frames that could be read")
             return Outcome(path, claim.stem, record)
         except InputError as error:
             return Outcome(path, claim.stem, error=str(error))

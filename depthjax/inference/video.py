@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
@@ -9,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
+from av.stream import Disposition
 
 from depthjax import files, images
 from depthjax.errors import InputError
@@ -19,6 +22,9 @@ _ONLY_PLAIN_FILES = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts", "protoc
 _SLACK_S = 0.25  # By how much a whole file may end before its stated length.
 _AVI_UNKNOWN = 2**30  # The number of frames that FFmpeg states when it writes to a pipe.
 _TICK = Fraction(1, 90000)  # seconds
+_HDR = (16, 18)  # ITU-T H.273's numbers for the PQ and HLG transfer functions.
+# HDR's reference white becomes white, and highlights clip. The perceptual intent would darken everything to keep them.
+_TO_SDR = "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"
 
 
 def _upright(frame: av.VideoFrame) -> Callable[[np.ndarray], np.ndarray]:
@@ -31,6 +37,26 @@ def _upright(frame: av.VideoFrame) -> Callable[[np.ndarray], np.ndarray]:
     return lambda pixels: np.ascontiguousarray((pixels.swapaxes(0, 1) if turned else pixels)[::down, ::across])
 
 
+def _to_rgb(width: int, height: int) -> Callable[[av.VideoFrame], np.ndarray]:
+    """A function from one stream's frames to uint8 RGB of this size, in the standard dynamic range."""
+
+    @functools.cache  # Its colour table takes seconds to compute.
+    def graph(pixel_format: str) -> av.filter.Graph:
+        made = av.filter.Graph()
+        source = made.add("buffer", f"video_size={width}x{height}:pix_fmt={pixel_format}:time_base=1/1")
+        steps = made.add("scale", f"{width}:{height}:{_TO_SDR}"), made.add("format", "rgb24"), made.add("buffersink")
+        made.link_nodes(source, *steps).configure()
+        return made
+
+    def convert(frame: av.VideoFrame) -> np.ndarray:
+        if frame.color_trc in _HDR:
+            (mapping := graph(frame.format.name)).vpush(frame)
+            frame = mapping.vpull()
+        return frame.to_ndarray(width=width, height=height, format="rgb24")
+
+    return convert
+
+
 class Reader:
     """A video's frames as a player shows them: upright, with square pixels. A damaged one gives those that it has."""
 
@@ -40,34 +66,48 @@ class Reader:
             self._container = av.open(str(path.absolute()), options=_ONLY_PLAIN_FILES)
         except av.FFmpegError as error:
             raise InputError(f"{path}: is not a readable video: {error.strerror}") from error
-        if not (self._container.streams.video and self._container.streams.video[0].codec_context):
+        moving = [
+            stream for stream in self._container.streams.video if Disposition.attached_pic not in stream.disposition
+        ]
+        moving.sort(key=lambda stream: Disposition.default not in stream.disposition)
+        if not (moving and moving[0].codec_context):
             self.close()
             raise InputError(f"{path}: has no video stream in a codec that FFmpeg decodes")
-        self._stream = self._container.streams.video[0]
+        self._stream = moving[0]
         rate = self._stream.average_rate or Fraction(25)
         self.rate = Fraction(rate.numerator, rate.denominator)
         self.length = self._stream.frames or None
         self.times: list[float] = []  # of the frames read so far, in seconds from the first
-        self.fault = ""  # why the frames ended early
+        self.fault = ""  # why frames are missing or wrong
 
     def _packets(self) -> Iterator[av.Packet]:
         # If a stream began mid-file, PyAV can raise this after the last packet, as it flushes one that it never listed.
-        with contextlib.suppress(IndexError):
+        with self._noting_damage(), contextlib.suppress(IndexError):
             yield from self._container.demux()
+
+    def _note_damage(self, cause: str) -> None:
+        self.fault = self.fault or f"is damaged from about frame {len(self.times)}: {cause}"
+
+    @contextlib.contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except av.FFmpegError as error:
+            self._note_damage(str(error.strerror))
 
     def _decoded(self) -> Iterator[av.VideoFrame]:
         stream, count = self._stream, 0
         ends: dict[int, float] = collections.defaultdict(float)  # seconds, by stream
-        try:
-            for packet in self._packets():
-                end = ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0)
-                ends[packet.stream_index] = max(ends[packet.stream_index], float(end))
-                if packet.stream_index == stream.index and packet.size:
-                    count += 1
+        for packet in self._packets():
+            end = ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0)
+            ends[packet.stream_index] = max(ends[packet.stream_index], float(end))
+            if packet.stream_index == stream.index and packet.size:
+                count += 1
+                with self._noting_damage():
                     yield from stream.decode(packet)
+        with self._noting_damage():
             yield from stream.decode(None)
-        except av.FFmpegError as error:
-            self.fault = f"is damaged: {error.strerror}"
+        if self.fault:
             return
         kind = self._container.format.name
         if kind in ("avi", "matroska,webm"):  # AVI counts dropped frames in its length, and Matroska counts none.
@@ -92,7 +132,10 @@ class Reader:
         images.require_size(self._path, height, codec.width)
         width = round(codec.width * float(stream.sample_aspect_ratio or 1))
         images.require_size(self._path, height, width)
+        to_rgb = _to_rgb(width, height)
         for frame in self._decoded():
+            if frame.is_corrupt:
+                self._note_damage("the decoder had to guess parts of it")
             # AVI has no presentation times, and FFmpeg's guesses are out of order where frames are.
             ticks = frame.dts if self._container.format.name == "avi" else frame.pts
             stamp = float((ticks or 0) * (stream.time_base or 0))
@@ -102,7 +145,7 @@ class Reader:
             if self.times and time < self.times[-1] + 2 * _TICK:  # Times can be absent, or start again.
                 time = self.times[-1] + float(1 / self.rate)
             self.times.append(time)
-            yield upright(frame.to_ndarray(width=width, height=height, format="rgb24"))
+            yield upright(to_rgb(frame))
 
     def close(self) -> None:
         """Releases the file."""

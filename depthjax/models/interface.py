@@ -12,6 +12,7 @@ A model is a Flax linen module called as
 - `axis_name`: a field that receives the name of the device axis in training, for batch statistics.
 """
 
+import logging
 from typing import Any
 
 import flax.struct
@@ -23,6 +24,7 @@ from depthjax.losses import Term
 from depthjax.ops import Camera
 from depthjax.views import IDENTITY, View
 
+log = logging.getLogger(__name__)
 SAMPLING_RNG = "sampling"
 
 
@@ -52,6 +54,8 @@ def check_output(model: str, output: Any, shape: tuple[int, ...]) -> None:
         for values in jax.tree.leaves(getattr(output, field)):
             if values.shape != shape:
                 raise InputError(f"{model}'s {field} has shape {values.shape}; it should be the images' {shape}")
+    if (dtype := output.depth.dtype).itemsize < 4:
+        log.warning(f"{model}'s depth is {dtype}, which rounds it; convert the last layer's output to float32")
     for name, term in output.losses.items():
         if not isinstance(term, Term):
             raise InputError(f"{model}'s loss {name!r} should come from depthjax.losses.masked_mean")
