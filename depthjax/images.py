@@ -15,6 +15,7 @@ from depthjax.errors import InputError
 MAX_PIXELS = 80_000_000
 DEPTH_SUFFIXES = (".png", ".npy")
 _LEAST_PEAK = 2**12  # A 16-bit image that stays below it may hold a sensor's 8 to 12 bits.
+_DEEP = re.compile(r";16[BLN]|, 65535\)$")  # in a decoder's settings: PNG's or TIFF's raw mode, or PPM's maximum
 _UNKNOWN_RANGE = "which leaves its range unknown; scale it to 8 or 16 bits"
 _WHITE_IS_ZERO = 0  # A kind of grey TIFF, which Pillow inverts only up to 8 bits.
 
@@ -71,7 +72,7 @@ def opened(source: Path | bytes, label: object = None) -> Iterator[Image.Image]:
 def upright_rgb(image: Image.Image, *, accept_dark: bool = False) -> np.ndarray:
     """The pixels as a viewer shows them: rotated by EXIF, 8 bits, three channels, without alpha."""
     # Only the decoder's settings tell that colour had 16 bits, and decoding discards them.
-    deep = not accept_dark and any(re.search(";16[BLN]", str(tile.args)) for tile in getattr(image, "tile", ()))
+    deep = not accept_dark and any(_DEEP.search(str(tile.args)) for tile in getattr(image, "tile", ()))
     negative = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
     image = ImageOps.exif_transpose(image)
     if image.mode == "F":
@@ -82,8 +83,9 @@ def upright_rgb(image: Image.Image, *, accept_dark: bool = False) -> np.ndarray:
     if image.mode != "RGB":
         image = (image.convert("RGBA") if image.has_transparency_data else image).convert("RGB")
     pixels = np.asarray(image)
-    if deep and pixels.max() < _LEAST_PEAK >> 8:
-        raise ValueError(f"its values are all below {_LEAST_PEAK}, {_UNKNOWN_RANGE}")
+    # With the low byte gone, 8-bit values look like pure black. PPM's decoder rounds where the others cut.
+    if deep and pixels.max() <= _LEAST_PEAK >> 8:
+        raise ValueError(f"it is black, or stays below about {_LEAST_PEAK}, {_UNKNOWN_RANGE}")
     return pixels
 
 

@@ -313,7 +313,9 @@ def test_integers_are_composited_and_correlated_as_floats_are():
     assert_allclose(found, ops.correlation_volume(values * 1.0, values * 1.0, 3), rtol=1e-6)
 
 
-def test_a_rotation_from_half_precision_is_computed_in_float32():
-    vector = jnp.array([0.1, 0.5, 0.2], jnp.bfloat16)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float64])
+def test_a_rotation_is_computed_in_float32(dtype):
+    vector = np.array([0.1, 0.5, 0.2], dtype)
     expected = Rotation.from_rotvec(np.float32(vector)).as_matrix()
     assert_allclose(ops.Pose.from_rotation_vector(vector, vector).rotation, expected, atol=1e-6)

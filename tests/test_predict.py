@@ -438,8 +438,11 @@ def deep_png(path, values):
 @pytest.mark.parametrize("factor", [1, 16])
 def test_a_sensors_few_bits_in_a_16_bit_colour_file_are_refused_unless_it_was_prepared(tmp_path, factor):
     path = deep_png(tmp_path / "a.png", IMAGE.astype(np.uint16) * factor)
-    with pytest.raises(InputError, match=r"a\.png: cannot read the image: its values are all below 4096"):
+    with pytest.raises(InputError, match=r"a\.png: cannot read the image: it is black, or stays below about 4096"):
         images.read_image(path)
+    (tmp_path / "a.ppm").write_bytes(b"P6 144 48 65535\n" + (IMAGE.astype(np.uint16) * factor).astype(">u2").tobytes())
+    with pytest.raises(InputError, match="below about 4096"):
+        images.read_image(tmp_path / "a.ppm")
     entry = {"name": "a", "scene": "", "camera": [1] * 4, "truths": [], "views": {}, "metric": True}
     stored = prepared._frame(entry, tmp_path, lambda: {"image": path.read_bytes()})
     assert_array_equal(stored.image.load(), IMAGE // (256 / factor))
@@ -487,3 +490,10 @@ def test_a_batch_over_an_explicit_mesh_stays_sharded_and_gives_the_same_depth(mo
     depth = model.predict_on_device(jax.device_put(batch, sharding), [80, 90, 100, 110])
     assert depth.sharding.is_equivalent_to(sharding, 3)
     assert_allclose(depth, model.predict(batch, [80, 90, 100, 110]), rtol=1e-4)
+
+
+def test_the_pure_function_takes_another_librarys_array(model):
+    class Tensor:
+        ndim, __array__ = 4, lambda *_, **__: IMAGE[None]
+
+    assert jax.eval_shape(lambda: model.function(model.variables, Tensor(), 90.0)).shape == (1, 48, 144)

@@ -286,14 +286,14 @@ def hybrid_log_gamma(nits):
     return np.where(light <= 1 / 12, np.sqrt(3 * light), high)
 
 
-@pytest.mark.parametrize(("transfer", "curve"), [(16, perceptual_quantiser), (18, hybrid_log_gamma)])
-def test_hdr_video_gives_the_pixels_of_its_standard_version(tmp_path, transfer, curve):
+@pytest.mark.parametrize(("transfer", "primaries", "curve"), [(16, 9, perceptual_quantiser), (18, 2, hybrid_log_gamma)])
+def test_hdr_video_gives_the_pixels_of_its_standard_version(tmp_path, transfer, primaries, curve):
     # By ITU-R BT.2087 for the primaries, BT.2408 for white at 203 nits, and BT.2100 for the curves.
     to_wide = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]])
     signal = np.round(65535 * curve(203 * (IMAGE / 255) ** 2.4 @ to_wide.T)).astype(np.uint16)
     frame = av.VideoFrame.from_ndarray(signal, "rgb48le")
     frame = frame.reformat(format="yuv444p10le", dst_colorspace=9, dst_color_range=1)
-    frame.color_trc, frame.color_primaries = transfer, 9
+    frame.color_trc, frame.color_primaries = transfer, primaries
     with av.open(str(tmp_path / "a.mov"), "w") as container:
         stream = container.add_stream("libx264", 10, {"qp": "0"}, width=144, height=48, pix_fmt=frame.format.name)
         for name in ("colorspace", "color_range", "color_trc", "color_primaries"):
@@ -301,3 +301,20 @@ def test_hdr_video_gives_the_pixels_of_its_standard_version(tmp_path, transfer, 
         container.mux([*stream.encode(frame), *stream.encode()])
     (found,) = video.Reader(tmp_path / "a.mov")
     assert np.abs(found.astype(int) - IMAGE).mean() < 1.5
+
+
+def test_packets_lost_from_a_transport_stream_are_named(tmp_path):
+    content = write_video(path := tmp_path / "a.ts", FRAMES, coding={}).read_bytes()
+    assert read(path) == (20, "")
+    with av.open(str(path)) as container:
+        starts = [packet.pos for packet in container.demux() if packet.size]
+    path.write_bytes(content[: starts[9]] + content[starts[10] :])
+    count, fault = read(path)
+    assert count < 20
+    assert "some of its data is missing" in fault
+
+
+def test_colours_that_cannot_be_converted_name_the_file(tmp_path):
+    path = write_video(tmp_path / "a.mp4", FRAMES[:1], coding={"x264-params": "colormatrix=ICtCp"})
+    with pytest.raises(InputError, match=r"a\.mp4: FFmpeg cannot convert its colours"):
+        read(path)

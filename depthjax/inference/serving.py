@@ -51,7 +51,7 @@ def apply_framed(
     module: nn.Module, framing: Framing, variables: Any, images: jax.Array, focal_px: ArrayLike, *, uncertainty: bool
 ) -> Maps:
     """Depth, and its uncertainty if asked for, at the size of `images` `[B, H, W, 3]`, whatever that is."""
-    framed = functools.partial(_framed, module, framing, uncertainty=uncertainty)
+    framed, images = functools.partial(_framed, module, framing, uncertainty=uncertainty), jnp.asarray(images)
     if (sharding := jax.typeof(images).sharding).mesh.explicit_axes:
         # That is `jax.make_mesh`'s default, under which each pad and gather would have to state its sharding.
         framed = jax.sharding.auto_axes(framed, out_sharding=sharding.update(spec=PartitionSpec(sharding.spec[0])))
@@ -65,7 +65,7 @@ def _framed(
     # The placement depends on fx / fy alone, so it does not need the focal length's value.
     place = framing.for_prediction((height, width), Camera.centred(1.0, height, width))
     camera = place.camera(Camera.centred(focal_px, height, width))
-    canvas = jnp.pad(resize_on_device(jnp.asarray(images), place.size), [(0, 0), *place.padding(), (0, 0)], mode="edge")
+    canvas = jnp.pad(resize_on_device(images, place.size), [(0, 0), *place.padding(), (0, 0)], mode="edge")
     output = apply(module, variables, canvas, Camera(*(jnp.broadcast_to(field, (batch,)) for field in camera)))
     return jax.tree.map(lambda x: resize_bilinear(x[:, *place.window], (height, width)), _maps(output, uncertainty))
 

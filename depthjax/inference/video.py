@@ -22,7 +22,7 @@ _ONLY_PLAIN_FILES = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts", "protoc
 _SLACK_S = 0.25  # By how much a whole file may end before its stated length.
 _AVI_UNKNOWN = 2**30  # The number of frames that FFmpeg states when it writes to a pipe.
 _TICK = Fraction(1, 90000)  # seconds
-_HDR = (16, 18)  # ITU-T H.273's numbers for the PQ and HLG transfer functions.
+_HDR, _BT2020, _UNSPECIFIED = (16, 18), 9, 2  # ITU-T H.273's numbers for the PQ and HLG curves, and for primaries.
 # HDR's reference white becomes white, and highlights clip. The perceptual intent would darken everything to keep them.
 _TO_SDR = "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"
 
@@ -50,6 +50,8 @@ def _to_rgb(width: int, height: int) -> Callable[[av.VideoFrame], np.ndarray]:
 
     def convert(frame: av.VideoFrame) -> np.ndarray:
         if frame.color_trc in _HDR:
+            if frame.color_primaries == _UNSPECIFIED:
+                frame.color_primaries = _BT2020
             (mapping := graph(frame.format.name)).vpush(frame)
             frame = mapping.vpull()
         return frame.to_ndarray(width=width, height=height, format="rgb24")
@@ -103,6 +105,8 @@ class Reader:
             ends[packet.stream_index] = max(ends[packet.stream_index], float(end))
             if packet.stream_index == stream.index and packet.size:
                 count += 1
+                if packet.is_corrupt:
+                    self._note_damage("some of its data is missing")
                 with self._noting_damage():
                     yield from stream.decode(packet)
         with self._noting_damage():
@@ -145,7 +149,11 @@ class Reader:
             if self.times and time < self.times[-1] + 2 * _TICK:  # Times can be absent, or start again.
                 time = self.times[-1] + float(1 / self.rate)
             self.times.append(time)
-            yield upright(to_rgb(frame))
+            try:
+                pixels = to_rgb(frame)
+            except av.FFmpegError as error:
+                raise InputError(f"{self._path}: FFmpeg cannot convert its colours: {error.strerror}") from error
+            yield upright(pixels)
 
     def close(self) -> None:
         """Releases the file."""

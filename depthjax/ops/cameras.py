@@ -82,7 +82,7 @@ class Pose(NamedTuple):
     def from_rotation_vector(cls, vector: jax.Array, translation: jax.Array) -> "Pose":
         """From an axis scaled by its angle in radians, by Rodrigues' formula."""
         # In half precision, the rotation would move a projection by a pixel.
-        vector = jnp.asarray(vector, jnp.promote_types(vector.dtype, jnp.float32))
+        vector = jnp.asarray(vector, jnp.result_type(vector, jnp.float32))
         # The offset keeps the root's gradient finite at zero, where both sincs are flat.
         angle = jnp.sqrt(jnp.sum(vector**2, -1) + 1e-12)[..., None, None]
         cross = jnp.cross(jnp.eye(3), vector[..., None, :])
