@@ -303,11 +303,12 @@ def test_hdr_video_gives_the_pixels_of_its_standard_version(tmp_path, transfer, 
     assert np.abs(found.astype(int) - IMAGE).mean() < 1.5
 
 
-def test_packets_lost_from_a_transport_stream_are_named(tmp_path):
+def test_packets_lost_from_a_transport_stream_are_named_and_a_joint_is_not(tmp_path):
     content = write_video(path := tmp_path / "a.ts", FRAMES, coding={}).read_bytes()
-    assert read(path) == (20, "")
     with av.open(str(path)) as container:
         starts = [packet.pos for packet in container.demux() if packet.size]
+    path.write_bytes(content + write_video(path, FRAMES[:7], coding={}).read_bytes() * 2)
+    assert read(path) == (34, "")
     path.write_bytes(content[: starts[9]] + content[starts[10] :])
     count, fault = read(path)
     assert count < 20

@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import functools
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ _TICK = Fraction(1, 90000)  # seconds
 _HDR, _BT2020, _UNSPECIFIED = (16, 18), 9, 2  # ITU-T H.273's numbers for the PQ and HLG curves, and for primaries.
 # HDR's reference white becomes white, and highlights clip. The perceptual intent would darken everything to keep them.
 _TO_SDR = "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"
+_Timing = tuple[int, int, bool]  # a packet's time and length in ticks, and whether it is marked as corrupt
 
 
 def _upright(frame: av.VideoFrame) -> Callable[[np.ndarray], np.ndarray]:
@@ -57,6 +59,12 @@ def _to_rgb(width: int, height: int) -> Callable[[av.VideoFrame], np.ndarray]:
         return frame.to_ndarray(width=width, height=height, format="rgb24")
 
     return convert
+
+
+def _loses_frames(packets: Sequence[_Timing]) -> bool:
+    """FFmpeg also marks a packet as corrupt where two whole files were joined, but no time is skipped there."""
+    skips = any(later - time > 1.5 * length > 0 for (time, length, _), (later, _, _) in itertools.pairwise(packets))
+    return skips and any(corrupt for *_, corrupt in packets)
 
 
 class Reader:
@@ -100,12 +108,14 @@ class Reader:
     def _decoded(self) -> Iterator[av.VideoFrame]:
         stream, count = self._stream, 0
         ends: dict[int, float] = collections.defaultdict(float)  # seconds, by stream
+        recent: collections.deque[_Timing] = collections.deque(maxlen=4)  # A parser marks a packet or two early.
         for packet in self._packets():
             end = ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0)
             ends[packet.stream_index] = max(ends[packet.stream_index], float(end))
             if packet.stream_index == stream.index and packet.size:
                 count += 1
-                if packet.is_corrupt:
+                recent.append((packet.dts or 0, packet.duration or 0, packet.is_corrupt))
+                if _loses_frames(recent):
                     self._note_damage("some of its data is missing")
                 with self._noting_damage():
                     yield from stream.decode(packet)
