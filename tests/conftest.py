@@ -16,6 +16,9 @@ if not os.environ.get("DEPTHJAX_TEST_GPU"):  # for test_gpu.py
 if "DEPTHJAX_CACHE" not in os.environ:
     os.environ["DEPTHJAX_CACHE"] = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, os.environ["DEPTHJAX_CACHE"], ignore_errors=True)
+if timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):
+    # With one of over 24 days, which is more than epoll takes, the hub's client fails whenever it is slow to connect.
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(timeout), 24 * 3600))
 
 import jax
 
