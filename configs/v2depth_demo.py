@@ -10,7 +10,7 @@ def get_config() -> ConfigDict:
     return derive(
         "v2depth_tiny",
         {
-            "num_steps": 1000,
+            "num_steps": 600,
             "backbone_weights": "",
             "data.sources": ("synthetic:size=64x192",),
             "model.encoder_width": 16,
@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
             "optimizer.learning_rate": 2e-3,
             "optimizer.backbone_rate": 1.0,
             "pipeline": "memory",
-            "checkpoint_every": 500,
-            "validation.every": 500,
+            "checkpoint_every": 300,
+            "validation.every": 300,
         },
     )
