@@ -7,9 +7,11 @@ BIN := $(VENV)/bin
 
 install: $(VENV)/.installed
 
+# Python 3.11's own pip takes twice as long as a new one. Most modules are never imported, so each is compiled at first use.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.installed: setup.py
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	$(PYTHON) -m venv --upgrade-deps $(VENV)
+	$(BIN)/pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
 	touch $@
 
 demo: install
