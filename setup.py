@@ -34,7 +34,7 @@ setup(
         "jax>=0.10.2",
         "matplotlib>=3.8",
         "ml-collections>=1.1",
-        "ml-dtypes<0.7; python_version < '3.12'",  # 0.7 takes seconds to import with NumPy 2.4, the last for Python 3.11.
+        "ml-dtypes<0.7; python_version < '3.12'",  # 0.7 takes seconds to import with Python 3.11's last NumPy.
         "numpy>=2,<2.6",  # TensorFlow 2.22 does not import with NumPy 2.6.
         "optax>=0.2.9",
         "orbax-checkpoint>=0.11.36",

@@ -1,4 +1,4 @@
-"""Decoding images and depth maps. Images are upright uint8 RGB `[H, W, 3]`; depth is float32 metres `[H, W]`."""
+"""Decoding images and depth maps. Images are upright uint8 sRGB `[H, W, 3]`; depth is float32 metres `[H, W]`."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from depthjax import colour
 from depthjax.errors import InputError
 
 MAX_PIXELS = 80_000_000
@@ -70,23 +71,21 @@ def opened(source: Path | bytes, label: object = None) -> Iterator[Image.Image]:
 
 
 def upright_rgb(image: Image.Image, *, accept_dark: bool = False) -> np.ndarray:
-    """The pixels as a viewer shows them: rotated by EXIF, 8 bits, three channels, without alpha."""
+    """The pixels as a viewer shows them: rotated by EXIF, in sRGB with 8 bits, without alpha."""
     # Only the decoder's settings tell that colour had 16 bits, and decoding discards them.
     deep = not accept_dark and any(_DEEP.search(str(tile.args)) for tile in getattr(image, "tile", ()))
     negative = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
     image = ImageOps.exif_transpose(image)
+    profile = image.info.get("icc_profile")
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits at 255.
         values, deep = eight_bit(np.asarray(image)), False
         image = Image.fromarray(255 - values if negative else values)
-    if image.mode != "RGB":
-        image = (image.convert("RGBA") if image.has_transparency_data else image).convert("RGB")
-    pixels = np.asarray(image)
     # With the low byte gone, 8-bit values look like pure black. PPM's decoder rounds where the others cut.
-    if deep and pixels.max() <= _LEAST_PEAK >> 8:
+    if deep and np.asarray(colour.srgb(image, None)).max() <= _LEAST_PEAK >> 8:
         raise ValueError(f"it is black, or stays below about {_LEAST_PEAK}, {_UNKNOWN_RANGE}")
-    return pixels
+    return np.asarray(colour.srgb(image, profile))
 
 
 def eight_bit(values: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from depthjax import colour
 from depthjax.data.examples import load_image
 from depthjax.data.frames import Dataset, Frame, Split
 from depthjax.data.split_lists import fingerprint
@@ -22,7 +23,8 @@ def _by_hash(frames: Iterable[Frame]) -> dict[str, Frame]:
 
 
 def _brightness(frames: dict[str, Frame], keys: Sequence[str]) -> dict[str, float]:
-    return dict(zip(keys, ordered_map(lambda key: float(load_image(frames[key]).mean()), keys), strict=True))
+    load = colour.as_stored()(load_image)
+    return dict(zip(keys, ordered_map(lambda key: float(load(frames[key]).mean()), keys), strict=True))
 
 
 def division(dataset: Dataset, training: Sequence[Frame], validation: Sequence[Frame]) -> Division:

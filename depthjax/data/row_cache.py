@@ -25,7 +25,7 @@ from depthjax.data.batches import Batch, TrainingSet
 from depthjax.data.frames import Dataset
 
 log = logging.getLogger(__name__)
-_VERSION = 3
+_VERSION = 4
 _NAME, _SPLIT = "rows", "train"
 
 

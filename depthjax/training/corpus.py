@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from depthjax import colour
 from depthjax.data import Dataset, Example, Frame, Split, inspection, load_example, open_dataset
 from depthjax.data.batches import Batch, to_row
 from depthjax.data.divisions import Division, division
@@ -118,8 +119,8 @@ def _sample(parts: Sequence[Part], count: int, *, in_metres: bool = False) -> li
 
 
 def _measurements(part: Part, second_view: str | None) -> dict[str, list[Any]]:
-    frames = part.training
-    examples = list(ordered_map(lambda pair: load_example(*pair, second_view), _sample([part], _COMPARED)))
+    frames, load = part.training, colour.as_stored()(load_example)
+    examples = list(ordered_map(lambda pair: load(*pair, second_view), _sample([part], _COMPARED)))
     return {
         **{name: [getattr(frame.camera, name) for frame in frames] for name in Camera._fields},
         "baseline": _baselines([part]),
