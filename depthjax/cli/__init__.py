@@ -1,5 +1,6 @@
 """The `depthjax` command."""
 
+import atexit
 import gc
 import logging
 import signal
@@ -36,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.unraisablehook = _on_unraisable
     # Importing and tracing make objects that stay, and each full collection would go through all of them again.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
+    atexit.register(gc.freeze)  # So would the collections at exit.
     try:
         from absl import logging as absl_logging
 
