@@ -128,7 +128,7 @@ def setting(model, dtype):
 def test_tuned_steps_in_bfloat16_are_plain_ones_in_float32_and_compile_once(monkeypatch, caplog, model, parallel):
     monkeypatch.setattr(attention, "MOST_STORED", 0)
     (plan, first), place = setting(model, "float32"), placement(parallel, jax.devices()[:1])
-    inputs = place.shard(Inputs.of(next(plan.batches(0)), 0))
+    inputs = place.shard(Inputs.of(next(plan.batches(0)), plan.config))
     expected = place.fetch(place._mapped(plan.step(unroll=True))(place.replicate(first), inputs))
     step = place.map(setting(model, "bfloat16")[0].step(unroll=True))
     state, outcome = step(place.replicate(first), inputs)

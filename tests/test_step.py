@@ -5,6 +5,7 @@ import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import traverse_util
 from jax.sharding import AbstractMesh
@@ -21,15 +22,15 @@ from tests.helpers import SMALL_NET, assert_trees_close, micro
 @functools.cache
 def setting(model, devices=4, parallel="pmap", **changes):
     """A batch, the first state, and a function that takes steps from it."""
-    plan = plan_for(micro(model, {"num_steps": 20, **changes}), devices)
+    plan = plan_for(micro(model, changes), devices)
     first = states.first_state(plan.module(), plan.config, states.abstract_state(plan.module(), plan.config))
     place = placement(parallel, jax.devices()[:devices])
     step = place.map(plan.step(unroll=True))
 
     def run(*batches):
         state = place.replicate(first)
-        for batch in batches:
-            state, outcome = step(state, place.shard(Inputs.of(batch, 0)))
+        for index, batch in enumerate(batches):
+            state, outcome = step(state, place.shard(Inputs.of(batch, plan.config, index)))
         return place.fetch(state), place.fetch(outcome)
 
     batch = next(plan.batches(0))
@@ -93,16 +94,23 @@ def test_accumulation_is_the_whole_batch_gradient_on_any_number_of_devices():
         assert_trees_close(outcome.averages, expected_outcome.averages, 1e-4)
 
 
+def rates(name, num_steps, steps):
+    return [states.learning_rate(config.load(name).optimizer, num_steps, step) for step in steps]
+
+
 def test_schedules():
-    paper = states.learning_rate(config.load("v2depth_kitti").optimizer, 100)
-    assert_allclose([paper(step) for step in (0, 29, 30, 60, 99)], [2e-4, 2e-4, 1e-4, 5e-5, 2.5e-5], rtol=1e-6)
-    halving = states.learning_rate(config.load("pmpnet_kitti").optimizer, 60)
-    assert_allclose([halving(step) for step in (19, 20, 30, 59)], [1e-3, 5e-4, 2.5e-4, 6.25e-5], rtol=1e-6)
-    cosine = states.learning_rate(config.load("default").optimizer, 1500)
-    assert_allclose([cosine(step) for step in (0, 50, 775, 1500)], [3e-4 / 51, 3e-4, 1.5e-4, 0], atol=1e-9)
+    assert_allclose(rates("v2depth_kitti", 100, (0, 29, 30, 60, 99)), [2e-4, 2e-4, 1e-4, 5e-5, 2.5e-5], rtol=1e-6)
+    assert_allclose(rates("pmpnet_kitti", 60, (19, 20, 30, 59)), [1e-3, 5e-4, 2.5e-4, 6.25e-5], rtol=1e-6)
+    reference = optax.warmup_cosine_decay_schedule(3e-4 / 51, 3e-4, 50, 1500)
+    assert_allclose(rates("default", 1500, range(1501)), reference(np.arange(1501)), atol=1e-10)
     for name in ("default", "v2depth_kitti"):
-        settings = config.load(name).optimizer
-        assert states.learning_rate(settings, 1)(0) == pytest.approx(settings.learning_rate)
+        assert rates(name, 1, [0]) == pytest.approx([config.load(name).optimizer.learning_rate])
+
+
+def test_runs_of_any_seed_length_and_schedule_share_a_program():
+    program = lambda changes: traced_step(plan_for(micro(changes=changes), 4), AbstractMesh((4,), (AXIS,))).jaxpr
+    other = {"seed": 3, "num_steps": 99, "optimizer.learning_rate": 0.1, "optimizer.schedule": "step"}
+    assert str(program({})) == str(program(other)) != str(program({"optimizer.b1": 0.5}))
 
 
 @pytest.mark.parametrize("name", config.names())

@@ -54,6 +54,12 @@ def finished(tmp_path_factory):
     return workdir
 
 
+@pytest.fixture(scope="module")
+def temporal(tmp_path_factory):
+    train(micro("V2Depth", TEMPORAL), workdir := tmp_path_factory.mktemp("temporal"))
+    return workdir
+
+
 @pytest.fixture
 def copy(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy")
@@ -94,6 +100,13 @@ def test_a_run_learns_and_logs(runs, name, inside):
     stored = json.loads((runs(name) / "run.json").read_text())
     assert (stored["environment"]["versions"]["jax"], stored["environment"]["devices"]) == (jax.__version__, 4)
     assert stored["model"]["canonical_focal"] == pytest.approx(0.58 * 96)
+
+
+def test_each_step_takes_its_own_rate_across_a_resume(tmp_path):
+    halving = {"optimizer.schedule": "step", "optimizer.decay_at": (0.5, 0.75), "optimizer.warmup": 0}
+    for steps in (1, 4):
+        train(micro(changes=halving | {"num_steps": steps}), tmp_path)
+    assert logged(tmp_path, "learning_rate") == pytest.approx({1: 5e-3, 2: 5e-3, 3: 2.5e-3, 4: 1.25e-3})
 
 
 def test_the_best_checkpoint_is_the_best_on_validation(tmp_path, monkeypatch):
@@ -222,9 +235,8 @@ def test_right_images_that_changed_are_refused_only_by_a_run_that_reads_them(cli
     assert ("with a second view was 0, and is now 0.75" if stereo else "has finished") in printed
 
 
-def test_next_frames_that_changed_are_refused_by_a_run_that_reads_them(tmp_path, monkeypatch):
-    settings, render = micro("V2Depth", TEMPORAL), synthetic.render
-    train(settings, tmp_path)
+def test_next_frames_that_changed_are_refused_by_a_run_that_reads_them(temporal, monkeypatch):
+    render = synthetic.render
 
     def darker(*scene):
         image, depth = render(*scene)
@@ -232,7 +244,7 @@ def test_next_frames_that_changed_are_refused_by_a_run_that_reads_them(tmp_path,
 
     monkeypatch.setattr(synthetic, "render", darker)
     with pytest.raises(InputError, match="brightness in the second view was"):
-        train(settings, tmp_path)
+        train(micro("V2Depth", TEMPORAL), temporal)
 
 
 def test_brackets_in_the_work_directory_lose_no_checkpoint(finished, tmp_path):
@@ -578,9 +590,8 @@ def test_a_users_module_may_have_any_fields_and_a_wrong_output_is_explained(tmp_
     assert serving.network(model.module) is serving.network(model.module)
 
 
-def test_the_temporal_model_evaluates_but_does_not_predict(tmp_path):
-    train(micro("V2Depth", TEMPORAL), tmp_path / "w")
-    model = depthjax.load(tmp_path / "w")
+def test_the_temporal_model_evaluates_but_does_not_predict(temporal, tmp_path):
+    model = depthjax.load(temporal)
     flipping = dataclasses.replace(depthjax.evaluation.PROTOCOLS["plain"], flip="depth")
     assert len(depthjax.evaluation.evaluate(model, SCENES, flipping).frames) == 4
     with pytest.raises(InputError, match="needs the next video frame"):

@@ -46,7 +46,7 @@ def traced_step(plan: Plan, mesh: Mesh | AbstractMesh, *, unroll: bool = False) 
     def specs(tree: Any, spec: PartitionSpec) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), tree)
 
-    inputs = Inputs.of(stack([plan.training_set().row(0)] * plan.config.batch_size), plan.config.seed)
+    inputs = Inputs.of(stack([plan.training_set().row(0)] * plan.config.batch_size), plan.config)
     state = abstract_state(plan.module(), plan.config)
     return over_mesh(plan.step(unroll=unroll), mesh).trace(
         specs(state, PartitionSpec()), specs(inputs, PartitionSpec(AXIS))

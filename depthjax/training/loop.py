@@ -133,11 +133,12 @@ class _Trainer:
         stopping = False
         steps = range(self.start + 1, config.num_steps + 1)
 
-        def send(item: tuple[Batch, Exception | None]) -> tuple[Inputs, Exception | None]:
-            return self.devices.shard(Inputs.of(item[0], config.seed, first_row=rows.start)), item[1]
+        def send(item: tuple[int, tuple[Batch, Exception | None]]) -> tuple[Inputs, Exception | None]:
+            step, (batch, unread) = item
+            return self.devices.shard(Inputs.of(batch, config, step - 1, first_row=rows.start)), unread
 
         # A thread copies each batch ahead, so that a small model's step does not wait for it.
-        sent = ordered_map(send, itertools.islice(_unfailing(batches), len(steps)), 1)
+        sent = ordered_map(send, zip(steps, _unfailing(batches), strict=False), 1)
         with hosts.stop_requests() as requested, contextlib.closing(sent):
             for step, (inputs, unread) in zip(steps, sent, strict=True):
                 self.failure = self.failure or unread

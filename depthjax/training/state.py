@@ -1,12 +1,12 @@
 """The training state, its optimiser, and its first value."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import flax.struct
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import serialization, traverse_util
@@ -35,21 +35,18 @@ class State:
         return {"variables": self.variables, "optimizer": serialization.to_state_dict(self.optimizer)}
 
 
-def learning_rate(settings: ConfigDict, num_steps: int) -> Callable[[Any], jax.Array]:
-    """The schedule, as a function of the step. Its landmarks are fractions of the run."""
+def learning_rate(settings: ConfigDict, num_steps: int, step: int) -> float:
+    """The rate at `step`, counted from 0. The schedule's landmarks are fractions of the run.
+
+    It is computed on the host, where optax's schedules would wait for the device at every step.
+    """
     warmup = round(settings.warmup * num_steps)
-    cosine = optax.cosine_decay_schedule(1.0, max(num_steps - warmup, 1))
-    boundaries = np.round(np.array(settings.decay_at) * num_steps).astype(np.int32)
-
-    def schedule(step: Any) -> jax.Array:
-        if settings.schedule == "cosine":
-            decay = cosine(jnp.maximum(step - warmup, 0))
-        else:
-            decay = settings.decay_factor ** jnp.sum(step >= np.maximum(boundaries, 1))
-        # The first step already has a rate above zero, so that even a run of one step learns.
-        return settings.learning_rate * jnp.minimum((step + 1) / (warmup + 1), 1) * decay
-
-    return schedule
+    if settings.schedule == "cosine":
+        decay = (1 + math.cos(math.pi * max(step - warmup, 0) / max(num_steps - warmup, 1))) / 2
+    else:
+        decay = settings.decay_factor ** sum(step >= max(round(at * num_steps), 1) for at in settings.decay_at)
+    # The first step already has a rate above zero, so that even a run of one step learns.
+    return settings.learning_rate * min((step + 1) / (warmup + 1), 1) * decay
 
 
 def optimizer(settings: ConfigDict) -> optax.GradientTransformation:

@@ -43,15 +43,18 @@ class Inputs(NamedTuple):
 
     batch: Batch
     row: Any  # each row's place in the global batch, which seeds its augmentation on any number of devices
-    seed: Any  # an input and not a constant, so that runs which differ only in it share a compiled program
+    # These two are no constants, so that runs of any seed, length and schedule share a compiled program.
+    seed: Any
+    rate: Any
     stop: Any  # whether the row's host has been asked to stop
 
     @classmethod
-    def of(cls, batch: Batch, seed: int, *, first_row: int = 0) -> "Inputs":
-        """The inputs for one host's rows."""
-        count = len(batch.image)
+    def of(cls, batch: Batch, config: ConfigDict, step: int = 0, *, first_row: int = 0) -> "Inputs":
+        """The inputs for one host's rows at `step`, counted from 0."""
+        count, rate = len(batch.image), states.learning_rate(config.optimizer, config.num_steps, step)
         rows = np.arange(first_row, first_row + count, dtype=np.int32)
-        return cls(batch, rows, np.full(count, seed, np.int32), np.zeros(count, bool))
+        seeds, rates = np.full(count, config.seed, np.int32), np.full(count, rate, np.float32)
+        return cls(batch, rows, seeds, rates, np.zeros(count, bool))
 
 
 class Outcome(NamedTuple):
@@ -72,7 +75,6 @@ def _all_finite(tree: Any) -> jax.Array:
 def make_step(module: nn.Module, config: ConfigDict, *, unroll: bool) -> Step:
     """The step for a module whose batch statistics use `AXIS`. `unroll` applies to gradient accumulation."""
     optimizer = states.optimizer(config.optimizer)
-    schedule = states.learning_rate(config.optimizer, config.num_steps)
     parts = config.accumulate
 
     def share_of_loss(params: Any, others: Any, batch: Batch, key: jax.Array, measured: jax.Array) -> tuple[Any, Any]:
@@ -123,7 +125,7 @@ def make_step(module: nn.Module, config: ConfigDict, *, unroll: bool) -> Step:
             grads, others, sums = gradients(state.variables, batch, model_key)
         grads, sums, stops = jax.lax.psum((grads, sums, inputs.stop.sum()), AXIS)
 
-        params, rate, norm = state.variables["params"], schedule(state.step), optax.tree.norm(grads)
+        params, rate, norm = state.variables["params"], inputs.rate[0], optax.tree.norm(grads)
         direction, moments = optimizer.update(grads, state.optimizer, params)
         updated = {"params": states.descend(params, direction, rate, config.optimizer), **others}, moments
         # A finite norm means that every squared gradient is finite, and so are Adam's moments.

@@ -129,7 +129,7 @@ def _prediction(plan: Plan) -> Program:
 def _training(plan: Plan) -> Program:
     devices = placement(plan.config.parallel, jax.devices()[:1])
     step = devices.map(plan.step(unroll=runtime.unrolls_loops()))
-    arguments = devices.replicate(random_state(plan)), devices.shard(Inputs.of(next(plan.batches(0)), 0))
+    arguments = devices.replicate(random_state(plan)), devices.shard(Inputs.of(next(plan.batches(0)), plan.config))
     return Program(step, arguments, lambda compiled: _stepper(compiled, *arguments))
 
 
