@@ -7,11 +7,11 @@ BIN := $(VENV)/bin
 
 install: $(VENV)/.installed
 
-# Python 3.11's own pip takes twice as long as a new one. Most modules are never imported, so each is compiled at first use.
+# Python 3.11's own pip takes far longer than a new one. Most modules are never imported, so each is compiled at first use.
 unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv --upgrade-deps $(VENV)
-	$(BIN)/pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
+	PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
 	touch $@
 
 demo: install
