@@ -46,16 +46,21 @@ def _without_alpha(image: Image.Image, mode: str) -> Image.Image:
     return (image.convert("RGBA") if image.has_transparency_data else image).convert(mode)
 
 
+def _is_in(space: str, image: Image.Image) -> bool:
+    """A converted image may still carry its earlier profile. That holds for grey whatever mode it is kept in."""
+    if image.mode in ("CMYK", "LAB"):
+        return space == image.mode
+    if image.mode in ("1", "L", "LA"):
+        return space == "L"
+    if space == "L":
+        pixels = np.asarray(_without_alpha(image, "RGB"))
+        return bool((pixels == pixels[..., :1]).all())
+    return space == "RGB"
+
+
 def srgb(image: Image.Image, profile: object) -> Image.Image:
     """An 8-bit image of any mode as RGB, through the `profile` that its file holds, if any."""
     transform = _transform(profile) if isinstance(profile, bytes) and _converting.get() else None
-    # An image that a program converted to another mode may still carry the earlier one's profile.
-    if transform and transform.input_mode == _space_of(image):
+    if transform and _is_in(transform.input_mode, image):
         return transform.apply(_without_alpha(image, transform.input_mode))
     return _without_alpha(image, "RGB")
-
-
-def _space_of(image: Image.Image) -> str:
-    if image.mode in ("CMYK", "LAB"):
-        return image.mode
-    return "L" if image.mode in ("1", "L", "LA") else "RGB"

@@ -78,6 +78,12 @@ def test_srgb_and_a_profile_that_cannot_apply_change_no_bit(embedded):
     assert_array_equal(images.read_image(encoded(Image.fromarray(PIXELS), embedded)), PIXELS)
 
 
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_a_grey_profile_outlasts_a_change_of_mode(mode):
+    opened = Image.open(io.BytesIO(encoded(Image.fromarray(PIXELS[..., 0]), profile("GRAY"))))
+    assert_allclose(decode(opened.convert(mode))[0], shown(PIXELS[..., 0]), atol=2)
+
+
 def test_datasets_are_converted_and_a_run_still_knows_their_files(cli, tmp_path):
     source = write_folder(tmp_path / "in", 12)
     described = lambda: plan_for(micro(changes={"data.sources": (source,)}), 1).description

@@ -319,3 +319,11 @@ def test_a_rotation_is_computed_in_float32(dtype):
     vector = np.array([0.1, 0.5, 0.2], dtype)
     expected = Rotation.from_rotvec(np.float32(vector)).as_matrix()
     assert_allclose(ops.Pose.from_rotation_vector(vector, vector).rotation, expected, atol=1e-6)
+
+
+def test_bfloat16_depth_and_points_get_float32s_gradient_rounded_once():
+    camera, pose = ops.Camera.centred(700.0, 2, 2432), ops.Pose.stereo(0.1)
+    source, depth = normal(2, 2432, 2), 5 + 20 * np.abs(normal(2, 2432, seed=1))
+    for function, x in ((lambda d: ops.warp(source, d, camera, pose)[0], depth), (camera.project, 9 + normal(2, 9, 3))):
+        gradient, x = jax.grad(lambda x, f=function: f(x).sum()), jnp.asarray(x, jnp.bfloat16)
+        assert_allclose(np.float32(gradient(x)), gradient(x.astype(np.float32)), rtol=2**-8)
