@@ -7,11 +7,11 @@ BIN := $(VENV)/bin
 
 install: $(VENV)/.installed
 
-# Python 3.11's own pip takes far longer than a new one. Most modules are never imported, so each is compiled at first use.
-unexport PYTHONDONTWRITEBYTECODE
+# Python 3.11's own pip takes far longer than a new one, and any pip would compile the packages on one core, tests and all.
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv --upgrade-deps $(VENV)
 	PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m compileall -qq -j0 -x /tests/ $(VENV)/lib depthjax || true  # Some packages ship files that never compile.
 	touch $@
 
 demo: install

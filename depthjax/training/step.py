@@ -43,7 +43,7 @@ class Inputs(NamedTuple):
 
     batch: Batch
     row: Any  # each row's place in the global batch, which seeds its augmentation on any number of devices
-    # These two are no constants, so that runs of any seed, length and schedule share a compiled program.
+    # Inputs and not constants, so that runs of any seed, length and schedule share a compiled program.
     seed: Any
     rate: Any
     stop: Any  # whether the row's host has been asked to stop
