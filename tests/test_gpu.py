@@ -174,13 +174,40 @@ def test_options_that_fail_lose_neither_the_result_nor_the_donated_state(monkeyp
     assert caplog.text.count("using XLA's default options") == 1
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_convolutions_join_a_graph_only_after_they_have_run_outside_one(monkeypatch, caplog, fails):
+    calls, jit = [], jax.jit
+
+    def watched(function, compiler_options=None, **options):
+        graphed = "CONVOLUTION" in str(compiler_options)
+
+        def call(*arguments):
+            calls.append(graphed)
+            if graphed and fails:
+                raise jax.errors.JaxRuntimeError("UNKNOWN: CUDNN_STATUS_NOT_SUPPORTED")
+            return jit(function, compiler_options=compiler_options, **options)(*arguments)
+
+        call.lower = None
+        return call
+
+    monkeypatch.setattr(jax, "jit", watched)
+    tuning.tuned(jit(jnp.add))(1.0, np.ones(2))
+    assert calls == [False]
+    stream = tuning.as_one_graph(jit(jnp.add))
+    for size in (2, 3):
+        calls.clear()
+        assert_array_equal([stream(1.0, np.ones(size)) for _ in range(2)], np.full((2, size), 2))
+        assert calls == ([False, True, False, False] if fails else [False, True, True])
+    assert ("default options" in caplog.text) == fails
+
+
 def test_the_users_flags_and_several_devices_keep_their_own_options(monkeypatch):
     function = jax.jit(jnp.add)
     assert tuning.tuned(function) is not function
     if not ON_CARD:
         assert not isinstance(placement("pmap").map(jnp.add), tuning._Tuned)
-    monkeypatch.setenv("XLA_FLAGS", " ".join(f"--{name}=" for name in tuning.OPTIONS))
-    assert tuning.tuned(function) is function
+    monkeypatch.setenv("XLA_FLAGS", " ".join(f"--{name}=" for name in tuning.OPTIONS | tuning.ONE_GRAPH))
+    assert tuning.tuned(function) is function is tuning.as_one_graph(function)
 
 
 def test_the_first_weights_are_drawn_on_the_cpu_or_without_one_on_the_first_device(monkeypatch):

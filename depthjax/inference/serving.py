@@ -19,7 +19,7 @@ from depthjax.models.caching import per_module
 from depthjax.ops import Camera
 from depthjax.ops.devices import final_program
 from depthjax.resizing import resize_bilinear, resize_on_device
-from depthjax.tuning import tuned
+from depthjax.tuning import as_one_graph, tuned
 from depthjax.views import View
 
 Flat = dict[tuple[str, ...], Any]  # arrays by path
@@ -78,7 +78,7 @@ def framed_network(module: nn.Module, framing: Framing, *, uncertainty: bool = F
         with final_program(True):
             return apply_framed(module, framing, _as_variables(weights), images, focal_px, uncertainty=uncertainty)
 
-    return tuned(jax.jit(maps))
+    return as_one_graph(jax.jit(maps))
 
 
 @per_module
