@@ -21,8 +21,8 @@ def over_grid(value: ArrayLike) -> jax.Array:
     return jnp.asarray(value, jnp.float32)[..., None, None]
 
 
-def _at_least_float32(x: jax.Array) -> jax.Array:
-    """Half precision would move a projection by a pixel, and round gradients before they nearly cancel."""
+def at_least_float32(x: jax.Array) -> jax.Array:
+    """For positions and sums. Half precision moves a projection by a pixel, and rounds terms that nearly cancel."""
     return jnp.asarray(x, jnp.result_type(x, jnp.float32))
 
 
@@ -60,14 +60,14 @@ class Camera(NamedTuple):
     def unproject(self, depth: jax.Array) -> jax.Array:
         """The point `[..., H, W, 3]` that each pixel of a depth map sees."""
         fx, fy, cx, cy = map(over_grid, self)
-        pixels, depth = pixel_grid(*depth.shape[-2:]), _at_least_float32(depth)
+        pixels, depth = pixel_grid(*depth.shape[-2:]), at_least_float32(depth)
         x, y = (pixels[..., 0] - cx) / fx * depth, (pixels[..., 1] - cy) / fy * depth
         return jnp.stack(jnp.broadcast_arrays(x, y, depth), -1)
 
     def project(self, points: jax.Array) -> jax.Array:
         """The pixel position `[..., H, W, 2]` of each point. It is finite but meaningless behind the camera."""
         fx, fy, cx, cy = map(over_grid, self)
-        points = _at_least_float32(points)
+        points = at_least_float32(points)
         z = jnp.maximum(points[..., 2], NEAREST_Z)
         return jnp.stack([fx * points[..., 0] / z + cx, fy * points[..., 1] / z + cy], -1)
 
@@ -87,7 +87,7 @@ class Pose(NamedTuple):
     @classmethod
     def from_rotation_vector(cls, vector: jax.Array, translation: jax.Array) -> "Pose":
         """From an axis scaled by its angle in radians, by Rodrigues' formula."""
-        vector = _at_least_float32(vector)
+        vector = at_least_float32(vector)
         # The offset keeps the root's gradient finite at zero, where both sincs are flat.
         angle = jnp.sqrt(jnp.sum(vector**2, -1) + 1e-12)[..., None, None]
         cross = jnp.cross(jnp.eye(3), vector[..., None, :])

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from depthjax.errors import require_choice
-from depthjax.ops.cameras import EXACT
+from depthjax.ops.cameras import EXACT, at_least_float32
 from depthjax.ops.devices import gpu_forms
 
 Padding = Literal["zeros", "edge"]
@@ -92,7 +92,7 @@ def blend(pixels: jax.Array, taps: Taps) -> jax.Array:
     batch = [size for size in pixels.shape[:-2] if size != 1]
     flat = (*batch, math.prod(shape[pixels.ndim - 2 :]), 1)
     # Converted before the gather, so that the gradient's scatter adds up in float32.
-    exact = pixels.astype(jnp.promote_types(pixels.dtype, jnp.float32)).reshape(*batch, *pixels.shape[-2:])
+    exact = at_least_float32(pixels).reshape(*batch, *pixels.shape[-2:])
     total = _weighted_sum(exact, jax.tree.map(lambda part: part.reshape(flat), taps))
     return total.astype(pixels.dtype).reshape(*shape, pixels.shape[-1])
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from depthjax.models.layers import conv
+from depthjax.ops.cameras import at_least_float32
 from depthjax.ops.devices import gpu_forms
 
 NORMS = {"conv1": "bn1", "conv2": "bn2", "downsample_0": "downsample_1", "stem": "stem_norm"}  # by convolution
@@ -42,7 +43,7 @@ class BatchNorm(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool, counted: int | None = None) -> jax.Array:
         """Only the first `counted` images enter the statistics; by default all."""
-        x, spec = x.astype(jnp.promote_types(x.dtype, jnp.float32)), (x.shape[-1:], jnp.float32)
+        x, spec = at_least_float32(x), (x.shape[-1:], jnp.float32)
         scale, bias = self.param("scale", nn.initializers.ones, *spec), self.param("bias", nn.initializers.zeros, *spec)
         running = [self.variable("batch_stats", *start, *spec) for start in (("mean", jnp.zeros), ("var", jnp.ones))]
         if not train:
