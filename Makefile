@@ -11,7 +11,7 @@ install: $(VENV)/.installed
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv --upgrade-deps $(VENV)
 	PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
-	$(BIN)/python -m compileall -qq -j0 -x /tests/ $(VENV)/lib depthjax || true  # Some packages ship files that never compile.
+	$(BIN)/python -m compileall -qq -j0 -x /tests/ $(VENV)/lib depthjax || true  # It is only a cache.
 	touch $@
 
 demo: install
