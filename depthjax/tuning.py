@@ -19,6 +19,7 @@ OPTIONS = {
 }
 # Otherwise each convolution ends a CUDA graph, and the device waits for the host to launch the next.
 ONE_GRAPH = {"xla_gpu_enable_command_buffer": f"{_IN_GRAPHS},CONVOLUTION"}
+FELL_BACK = "using XLA's default options, which are slower"
 
 with jax.core.eval_context():
     _UNTRANSFORMED = jax.extend.core.get_opaque_trace_state()
@@ -53,7 +54,7 @@ class _Tuned:
                 raise
             fallback = self._rehearsal or self._plain
             result, self._by_shapes[shapes] = fallback(first, *rest), fallback
-            log.warning(f"using XLA's default options, which are slower, after: {str(error).splitlines()[0]}")
+            log.warning(f"{FELL_BACK}, after: {str(error).splitlines()[0]}")
         return result
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from depthjax import files
+from depthjax import files, tuning
 from depthjax.storage import checkpoints
 from depthjax.storage.description import LATEST
 
@@ -57,10 +57,12 @@ def finish(process: subprocess.Popen[str], status: int = 0) -> str:
 
 
 def measured(arguments: Sequence[object], devices: int | None = 1) -> dict[str, float]:
-    """A command's seconds from start to exit, and its peak memory. It needs Linux."""
+    """A command's seconds from start to exit, and its peak memory. It needs Linux, and shows a slow fallback."""
     began = time.perf_counter()
     output = finish(start(arguments, devices, _PRINT_PEAK))
-    return {"seconds": time.perf_counter() - began, "peak_mib": float(output.split()[-1])}
+    seconds = time.perf_counter() - began
+    sys.stderr.writelines(line for line in output.splitlines(keepends=True) if tuning.FELL_BACK in line)
+    return {"seconds": seconds, "peak_mib": float(output.split()[-1])}
 
 
 def latest_step(workdir: Path) -> int:

@@ -160,7 +160,10 @@ def _compiled(program: Program, limits: Limits, *, for_memory: bool) -> Ready:
     figures |= {"compile_s": tracing + time.perf_counter() - began, "program_mib": memory_bytes(compiled) / 2**20}
     if not runs:
         return Ready(figures)
-    call = caller(compiled)
+    began, call = time.perf_counter(), caller(compiled)
+    if jax.default_backend() == "gpu":  # There the first call builds cuDNN's kernels, and may compile a rehearsal.
+        call()
+        figures["compile_s"] += time.perf_counter() - began
     jax.block_until_ready(jax.live_arrays())  # A training step may be queued.
 
     def turn() -> Figures:
