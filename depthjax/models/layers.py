@@ -45,9 +45,20 @@ def conv(
     return nn.Conv(features, kernel, stride, window.padding(kernel), kernel_dilation=dilation, dtype=dtype, **options)
 
 
+@jax.custom_jvp
+def _weighted_sum(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`x @ kernel` for one output, which cuBLAS would read at a fraction of the memory's speed."""
+    return (x.astype(jnp.float32) * kernel[:, 0]).sum(-1, keepdims=True).astype(x.dtype)
+
+
+_weighted_sum.defjvp(functools.partial(jax.jvp, jnp.matmul))
+
+
 def dense(features: int, dtype: Any, **options: Any) -> nn.Dense:
     """A linear layer on the last axis."""
     options.setdefault("kernel_init", default_init)
+    if features == 1 and gpu_forms(dtype):
+        options["dot_general"] = lambda x, kernel, *_, **__: _weighted_sum(x, kernel)
     return nn.Dense(features, dtype=dtype, **options)
 
 

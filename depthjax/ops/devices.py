@@ -33,6 +33,20 @@ def final_on_cuda(capability: float = 1) -> bool:
     return final_program.value and cuda_capability() >= capability
 
 
+_barrier = jax.custom_jvp(jax.lax.optimization_barrier)
+_barrier.defjvp(lambda primals, tangents: (*primals, *tangents))
+
+
+def unfused(x: jax.Array) -> jax.Array:
+    """`x`. Outside a gradient a GPU then stores it, instead of merging what computes it with what reads it."""
+    return _barrier(x) if final_on_cuda() else x
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """`x`. On a GPU, the layout that suits its reader then does not spread to all that computed it."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape) if final_on_cuda() else x
+
+
 def cuda_capability() -> float:
     """The compute capability of this process's NVIDIA GPU, or 0 if it computes on anything else."""
     device = jax.local_devices()[0]

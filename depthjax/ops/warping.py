@@ -1,5 +1,6 @@
 """Resampling another view into the reference view, and the cost of a match (V2Depth, Eq. 5; PMPNet, Eq. 1)."""
 
+import functools
 from typing import Any
 
 import jax
@@ -40,14 +41,21 @@ def warp_rows(source: jax.Array, disparity: jax.Array) -> tuple[jax.Array, jax.A
     return sample_rows(source, x), within(x, source.shape[-2])
 
 
+def _guarded_root(x: jax.Array) -> jax.Array:
+    """The root has no finite gradient at a perfect match, so it never sees one."""
+    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
+
+
+_root = jax.custom_jvp(jnp.sqrt)  # Without the guard, a GPU takes it in the kernel that sums the squares.
+_root.defjvp(functools.partial(jax.jvp, _guarded_root))
+
+
 def cost_map(reference: jax.Array, warped: jax.Array, *, per_channel: bool = False) -> jax.Array:
     """The L2 distance between two feature maps `[..., H, W, 1]`, or their squared difference `[..., H, W, C]`."""
     squared = jnp.square(warped.astype(jnp.float32) - reference.astype(jnp.float32))
     if per_channel:
         return squared
-    total = squared.sum(-1, keepdims=True)
-    # The root has no finite gradient at a perfect match, so it never sees one.
-    return jnp.where(total == 0, 0.0, jnp.sqrt(jnp.where(total == 0, 1.0, total)))
+    return _root(squared.sum(-1, keepdims=True))
 
 
 def correlation_volume(reference: jax.Array, other: jax.Array, shifts: int | jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from depthjax.models.layers import Head, conv, dense, position_features
 from depthjax.ops.attention import Attention
+from depthjax.ops.devices import final_on_cuda, unfused
 from depthjax.resizing import resize_features
 
 
@@ -64,7 +65,10 @@ class GRUHalf(nn.Module):
     @nn.compact
     def __call__(self, state: jax.Array, x: jax.Array, fixed: jax.Array) -> jax.Array:
         hidden = state.shape[-1]
-        gates = conv(2 * hidden, self.size, self.dtype, use_bias=False)(jnp.concatenate([state, x], -1))
+        both = unfused(jnp.concatenate([state, x], -1))
+        if final_on_cuda():  # Read from there, the two need no arrays of their own, nor kernels to write them.
+            state, x = both[..., :hidden], both[..., hidden:]
+        gates = conv(2 * hidden, self.size, self.dtype, use_bias=False)(both)
         update, reset = jnp.split(nn.sigmoid(gates + fixed[..., hidden:]), 2, -1)
         proposal = conv(hidden, self.size, self.dtype, use_bias=False)(jnp.concatenate([reset * state, x], -1))
         return state + update * (nn.tanh(proposal + fixed[..., :hidden]) - state)
@@ -96,7 +100,8 @@ class Refiner(nn.Module):
         state, context = jnp.split(features, 2, -1)
         context = nn.relu(context)
         pose = self.pose_gates(translation)[:, None, None]
-        gates = [layer(context) + pose for layer in self.context_gates]
+        # cuDNN would take the pose as a whole second image.
+        gates = [unfused(layer(context)) + pose for layer in self.context_gates]
         return nn.tanh(state), Context(gates, self.attention_weights(context) if self.attention else None)
 
     def __call__(

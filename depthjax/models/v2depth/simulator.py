@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from depthjax import ops
 from depthjax.models.interface import SAMPLING_RNG
 from depthjax.models.layers import dense, fourier_features, position_features, small_init
+from depthjax.ops.devices import row_major
 from depthjax.ops.sampling import sample_shifted, within
 
 
@@ -76,4 +77,4 @@ class Simulator(nn.Module):
         # Eq. 2 and 3. Spacing is in steps of inverse depth, in which the samples are even.
         spacing = jnp.diff(along, append=1.0) * self.samples
         weights = ops.rendering_weights(density, spacing, opaque_end=True)
-        return Simulation(ops.render_rows(features, weights, shifts), weights, 1 / inverse_depth, shifts)
+        return Simulation(ops.render_rows(features, row_major(weights), shifts), weights, 1 / inverse_depth, shifts)
