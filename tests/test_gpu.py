@@ -10,14 +10,18 @@ import os
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
+from ml_collections import ConfigDict
 from numpy.testing import assert_allclose, assert_array_equal
 
 from depthjax import ops, runtime, tuning
 from depthjax.inference import DepthModel, serving
 from depthjax.models.backbones.resnet import rectified_pool
+from depthjax.models.layers import dense
 from depthjax.ops import attention, devices
+from depthjax.ops.sampling import sample_shifted
 from depthjax.training import state as states
 from depthjax.training.cost import plan_for
 from depthjax.training.placement import placement
@@ -72,6 +76,36 @@ def test_gathered_rows_are_the_matrixs_and_their_gradient_never_scatters(padding
     assert "gather" in str(jax.make_jaxpr(sample)(image, x))
     assert "scatter" not in str(jax.make_jaxpr(jax.grad(lambda *a: sample(*a).sum(), (0, 1)))(image, x))
     assert distance(sample(image, x[0, 0]), sample(exact(image), x[0, 0])) < 0.01
+
+
+@pytest.mark.parametrize("shifts", [(5,), (2, 5)])
+def test_gathered_shifts_are_the_matrixs_and_their_gradient_never_scatters(shifts):
+    features, shifts = rounded(2, 3, 9, 4), 4 * normal(*shifts, seed=1)
+    expected = with_gradients(sample_shifted, exact(features), shifts)
+    assert_allclose(exact(jax.jit(sample_shifted)(features, shifts)), expected[0], rtol=2**-8, atol=1e-6)
+    assert distance(with_gradients(sample_shifted, features, shifts), expected) < 0.01
+    assert "gather" in str(jax.make_jaxpr(sample_shifted)(features, shifts))
+    assert "scatter" not in str(jax.make_jaxpr(jax.grad(lambda x: sample_shifted(x, shifts).sum()))(features))
+
+
+def test_a_layer_with_one_output_is_the_product_without_one():
+    arrays = {"kernel": rounded(6, 1, seed=1), "bias": rounded(1, seed=2)}, rounded(2, 3, 6)
+    layer = lambda params, x: dense(1, jnp.bfloat16).apply({"params": params}, x)
+    expected = with_gradients(
+        lambda params, x: (x * params["kernel"].T).sum(-1)[..., None] + params["bias"], *exact(arrays)
+    )
+    assert distance(with_gradients(layer, *arrays), expected) < 0.01
+    assert "dot_general" not in str(jax.make_jaxpr(layer)(*arrays))
+
+
+@pytest.mark.parametrize("final", [False, True])
+@pytest.mark.parametrize(("scale", "limit"), [(1, 0), (1, 0.5), (1, 100), (0, 0.5)])
+def test_the_gradient_is_clipped_as_optax_clips_it(final, scale, limit):
+    grads = {"a": scale * normal(2, 3, 4), "b": {"c": scale * normal(5, seed=1), "d": scale * normal(1, seed=2)}}
+    with devices.final_program(final):
+        clipped, norm = jax.jit(lambda grads: states.clipped(grads, ConfigDict({"clip_norm": limit})))(grads)
+    expected, _ = optax.clip_by_global_norm(limit or np.inf).update(grads, None)
+    jax.tree.map(functools.partial(assert_allclose, rtol=1e-6), (clipped, norm), (expected, optax.tree.norm(grads)))
 
 
 @pytest.mark.parametrize("size", [(6, 8), (7, 5), (1, 2)])

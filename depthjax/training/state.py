@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import optax
 from flax import serialization, traverse_util
+from jax.flatten_util import ravel_pytree
 from ml_collections import ConfigDict
 
 from depthjax import runtime
@@ -19,6 +20,7 @@ from depthjax.models.backbones import backbone_in
 from depthjax.models.backbones.pretrained import with_backbone_weights
 from depthjax.models.caching import per_module
 from depthjax.models.interface import blank_inputs, check_output
+from depthjax.ops.devices import final_on_cuda, unfused
 from depthjax.storage import weights
 
 
@@ -51,8 +53,17 @@ def learning_rate(settings: ConfigDict, num_steps: int, step: int) -> float:
 
 def optimizer(settings: ConfigDict) -> optax.GradientTransformation:
     """Adam's direction. The step applies the rate, so that the schedule follows the data even past a skipped step."""
+    return optax.chain(optax.identity(), optax.scale_by_adam(settings.b1, settings.b2))  # Checkpoints have Adam second.
+
+
+def clipped(grads: Any, settings: ConfigDict) -> tuple[Any, jax.Array]:
+    """The gradient with a norm of at most `clip_norm`, and its norm before."""
+    # On a GPU, one vector takes one sum instead of hundreds. Adam then also finds each gradient in its parameter's
+    # layout, without which it could not update in place.
+    whole, restore = ravel_pytree(grads) if final_on_cuda() else (grads, lambda tree: tree)
+    whole = unfused(whole)
     clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
-    return optax.chain(clip, optax.scale_by_adam(settings.b1, settings.b2))
+    return restore(clip.update(whole, optax.EmptyState())[0]), optax.tree.norm(whole)
 
 
 def without_frozen(params: Any, settings: ConfigDict) -> Any:

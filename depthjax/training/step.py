@@ -123,9 +123,10 @@ def make_step(module: nn.Module, config: ConfigDict, *, unroll: bool) -> Step:
         batch = augment(keys, inputs.batch, **config.augment)
         with final_program(True):
             grads, others, sums = gradients(state.variables, batch, model_key)
-        grads, sums, stops = jax.lax.psum((grads, sums, inputs.stop.sum()), AXIS)
+            grads, sums, stops = jax.lax.psum((grads, sums, inputs.stop.sum()), AXIS)
+            grads, norm = states.clipped(grads, config.optimizer)
 
-        params, rate, norm = state.variables["params"], inputs.rate[0], optax.tree.norm(grads)
+        params, rate = state.variables["params"], inputs.rate[0]
         direction, moments = optimizer.update(grads, state.optimizer, params)
         updated = {"params": states.descend(params, direction, rate, config.optimizer), **others}, moments
         # A finite norm means that every squared gradient is finite, and so are Adam's moments.
