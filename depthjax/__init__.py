@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from depthjax import config, data, evaluation, inference, losses, models, ops, training
     from depthjax.inference import load
 
-__version__ = "0.9.4"
+__version__ = "0.9.5"
 __all__ = ["InputError", "config", "data", "evaluation", "inference", "load", "losses", "models", "ops", "training"]
 
 
