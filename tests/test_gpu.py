@@ -169,8 +169,9 @@ def test_tuned_steps_in_bfloat16_are_plain_ones_in_float32_and_compile_once(monk
     assert distance(place.fetch(outcome).averages["loss"], expected[1].averages["loss"]) < 0.01
     assert distance(place.fetch(state).optimizer[1].mu, expected[0].optimizer[1].mu) < 0.2
     with jax.log_compiles():
-        assert place.fetch(step(state, inputs)[0]).step == 2
-    assert state.step.is_deleted()
+        unread, _ = step(state, inputs)  # On CPU, JAX 0.11 does not donate an array that the host has read.
+        assert place.fetch(step(unread, inputs)[0]).step == 3
+    assert unread.step.is_deleted()
     assert not [text for text in caplog.messages if "Compiling" in text or "default options" in text]
 
 
