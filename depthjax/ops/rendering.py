@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from depthjax.ops.cameras import EXACT
+from depthjax.ops.devices import row_major
 from depthjax.ops.sampling import as_float, mix_rows, precision_for, shift_matrices
 
 
@@ -37,5 +38,5 @@ def render_rows(features: jax.Array, weights: jax.Array, shifts: jax.Array) -> j
     `weights` are `[..., H, W, S]` and `shifts` `[..., S]`. Summing the hat matrices first means that the
     samples' features are never stored.
     """
-    matrices = shift_matrices(shifts, features.shape[-2])
+    weights, matrices = row_major(weights), shift_matrices(shifts, features.shape[-2])
     return mix_rows(jnp.einsum("...yxs,...xsu->...yxu", weights, matrices, precision=precision_for(features)), features)

@@ -138,13 +138,14 @@ def sample_rows(image: jax.Array, x: jax.Array, *, padding: Padding = "zeros") -
     return (_rows_by_gather if gathers else _rows_by_matrix)(image, jnp.asarray(x), padding)
 
 
-def _shifted_columns(shifts: jax.Array, width: int) -> jax.Array:
+def shifted_columns(shifts: jax.Array, width: int) -> jax.Array:
+    """`[..., W, S]`: column x + shifts[s]."""
     return jnp.arange(width, dtype=jnp.float32)[:, None] + shifts[..., None, :]
 
 
 def shift_matrices(shifts: jax.Array, width: int) -> jax.Array:
     """`[..., W, S, W]`: the hat weights that read column x + shifts[s] of any row, clamped to its edge."""
-    return interpolation_matrix(_shifted_columns(shifts, width), width, padding="edge")
+    return interpolation_matrix(shifted_columns(shifts, width), width, padding="edge")
 
 
 def _shifted_by_matrix(features: jax.Array, shifts: jax.Array) -> jax.Array:
@@ -156,7 +157,7 @@ def _shifted_by_matrix(features: jax.Array, shifts: jax.Array) -> jax.Array:
 def _shifted_by_gather(features: jax.Array, shifts: jax.Array) -> jax.Array:
     """One kernel with what follows, where the product's result would have to be transposed."""
     *rows, width, channels = features.shape
-    x = _shifted_columns(shifts, width)[..., None, :, :]
+    x = shifted_columns(shifts, width)[..., None, :, :]
     x = jnp.broadcast_to(x, (*rows, *x.shape[-2:])).reshape(*rows, -1)
     return _rows_by_gather(features, x, "edge").reshape(*rows, width, -1, channels)
 

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from depthjax import ops
 from depthjax.models.interface import SAMPLING_RNG
 from depthjax.models.layers import dense, fourier_features, position_features, small_init
-from depthjax.ops.devices import row_major
-from depthjax.ops.sampling import sample_shifted, within
+from depthjax.ops.sampling import sample_shifted, shifted_columns, within
 
 
 class Simulation(NamedTuple):
@@ -33,7 +32,7 @@ class Simulation(NamedTuple):
     def in_frame(self) -> jax.Array:
         """`[B, H, W]`: whether the ray most likely ends inside the reference view."""
         width = self.weights.shape[2]
-        return (self.weights * within(jnp.arange(width)[:, None] + self.shifts[:, None, None], width)).sum(-1) > 0.5
+        return (self.weights * within(shifted_columns(self.shifts, width)[:, None], width)).sum(-1) > 0.5
 
     def surface_error(self, reference_depth: jax.Array) -> jax.Array:
         """`[B, H, W]`: how far, in log depth, each ray ends from the surface that `reference_depth` describes.
@@ -77,4 +76,4 @@ class Simulator(nn.Module):
         # Eq. 2 and 3. Spacing is in steps of inverse depth, in which the samples are even.
         spacing = jnp.diff(along, append=1.0) * self.samples
         weights = ops.rendering_weights(density, spacing, opaque_end=True)
-        return Simulation(ops.render_rows(features, row_major(weights), shifts), weights, 1 / inverse_depth, shifts)
+        return Simulation(ops.render_rows(features, weights, shifts), weights, 1 / inverse_depth, shifts)
